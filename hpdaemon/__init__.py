@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any
 from .runtime import allow, report, step
 
 if TYPE_CHECKING:
-    from .rank.logger import get_logger
-    from .rank.state import State
-    from .rank.stdlib_logging import init_logger
+    from .loggers.stdlib import init_logger
+    from .loggers.structured import get_logger
+    from .snapshots import State
 
 __version__ = "0.1.0"
 __all__ = ["State", "allow", "get_logger", "init_logger", "report", "step"]
 
 # Loaded on first use: the daemon puts this package into jobs that have no structlog.
-_LAZY = {"State": ".rank.state", "get_logger": ".rank.logger", "init_logger": ".rank.stdlib_logging"}
+_LAZY = {"State": ".snapshots", "get_logger": ".loggers.structured", "init_logger": ".loggers.stdlib"}
 _LIBRARIES = ("metrics", "nccl", "planner", "stress")
 
 

@@ -15,7 +15,7 @@ ALIAS = "_hpdaemon"
 
 
 def command(python: str, module: str) -> list[str]:
-    """The command line that calls `main()` of a module such as `rank.warm`. Arguments may follow."""
+    """The command line that calls `main()` of a module such as `rank.startup`. Arguments may follow."""
     return [python, "-u", os.path.abspath(__file__), module]
 
 

@@ -13,7 +13,7 @@ from ..protocol.delivery import Ack, BadMessageError, Batch, Position
 from ..protocol.events import encode
 from ..settings import Settings
 from ..telemetry import mqtt
-from ..telemetry.troubles import Notice, Troubles
+from ..telemetry.warnings import Notice, Troubles
 from .fleet import MAX_NODES, Fleet
 from .ingest import MAX_NAME, Ingest, parse
 from .retention import Retention

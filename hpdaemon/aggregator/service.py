@@ -14,7 +14,7 @@ from ..errors import CommandError
 from ..settings import Settings
 from ..settings.fields import Address
 from ..telemetry import mqtt
-from ..telemetry.troubles import Notice
+from ..telemetry.warnings import Notice
 from .access import check_exposure
 from .hub import Hub
 from .store import open_store

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import settings
-from ..daemon import control, state
+from ..daemon import control, state_folder
 from ..errors import CommandError, did_you_mean
 from ..protocol.cluster import EXIT_QUARANTINED
 from ..protocol.events import printable
@@ -50,7 +50,7 @@ def main(argv: list[str]) -> int:
 
 async def _run(arguments: argparse.Namespace, in_force: settings.Settings) -> int:
     chosen = "state_dir" in in_force.model_fields_set
-    folders = [in_force.state_dir] if chosen else state.known_folders(in_force)
+    folders = [in_force.state_dir] if chosen else state_folder.known_folders(in_force)
     daemons = await _daemons(folders)
     if arguments.command in ("quarantine", "release"):
         reason = (
@@ -158,7 +158,7 @@ async def _set_quarantine(
         targets = [
             f
             for f in folders
-            if state.quarantine_reason([f]) or (f in by_folder and daemons[by_folder[f]]["quarantine"])
+            if state_folder.quarantine_reason([f]) or (f in by_folder and daemons[by_folder[f]]["quarantine"])
         ]
     else:  # the system daemon's, if we may, since every run honours that one
         targets = [folder for folder in folders if folder in by_folder or os.access(folder, os.W_OK)][
@@ -179,7 +179,7 @@ async def _set_quarantine(
 def _show_status(
     daemons: list[Status], folders: list[Path], in_force: settings.Settings, as_json: bool
 ) -> int:
-    reasons = [status.get("quarantine") for status in daemons] + [state.quarantine_reason(folders)]
+    reasons = [status.get("quarantine") for status in daemons] + [state_folder.quarantine_reason(folders)]
     quarantine = next(filter(None, reasons), None)
     node = next((status["node"] for status in daemons if "node" in status), in_force.node)
     if as_json:

@@ -16,9 +16,9 @@ from ..errors import UsageError
 from ..policy.membership import takeover_delay
 from ..protocol.cluster import Departure, Roster, Verb
 from ..settings.fields import Address, parse_address
+from .fixed_lead import Follower, join_message
 from .job import Job, Outcome
-from .leading import Leading
-from .meeting import Follower, join_message
+from .lead_runner import Leading
 
 LEAD_READS_EVERY_S = 1.0
 GOODBYE_S = 2.0

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import processes
 from ..protocol.cluster import EXIT_QUARANTINED, Certainty, Fault
-from .verdicts import Inconclusives
+from .watchers.verdicts import Inconclusives
 
 if TYPE_CHECKING:
     from ..health import DeviceFault

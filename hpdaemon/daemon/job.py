@@ -33,11 +33,11 @@ from ..protocol.cluster import (
 from ..settings import SECRETS
 from .generation import Generation
 from .spec import JobSpec
-from .verdicts import Inconclusives
-from .watcher import Watcher
+from .watchers.base import Watcher
+from .watchers.verdicts import Inconclusives
 
 if TYPE_CHECKING:
-    from .leading import Leading
+    from .lead_runner import Leading
     from .node import Node
 
 TICK_S = 1.0

@@ -12,7 +12,7 @@ from ..errors import CommandError
 from ..protocol.cluster import EXIT_QUARANTINED, Departure, Farewell, Ledger
 from ..protocol.events import shorten
 from ..settings import Settings
-from . import control, state
+from . import control, state_folder
 from .console import Console
 from .events import Events
 from .hardware import Hardware
@@ -34,7 +34,7 @@ class Node:
         self.hardware = Hardware(self)
         self.status = Status(self)
         #: Why this node takes no job, if it does not.
-        self.quarantined = state.quarantine_reason(state.known_folders(settings))
+        self.quarantined = state_folder.known_quarantine(settings)
         #: What the control socket answers, by name.
         self.commands: dict[str, Command] = {}
         self.on_change: list[Callable[[], None]] = []
@@ -44,7 +44,7 @@ class Node:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        state.prepare(self.settings.state_dir)
+        state_folder.prepare(self.settings.state_dir)
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(self.events.log.close)
             stack.callback(self.console.close)
@@ -99,7 +99,7 @@ class Node:
         if ours:
             self.emit("node_quarantined", "error", reason=reason)
             try:
-                state.quarantine(self.settings.state_dir, reason)
+                state_folder.quarantine(self.settings.state_dir, reason)
             except OSError as error:
                 summary = f"The quarantine cannot be saved ({error.strerror}), and ends with this daemon."
                 self.emit("state_not_saved", "error", summary=summary)
@@ -109,14 +109,14 @@ class Node:
         self.changed()
 
     def release(self, reason: str) -> None:
-        state.release(self.settings.state_dir)
+        state_folder.release(self.settings.state_dir)
         self.emit("node_released", reason=reason)
         self.quarantined = None
         self.reread_quarantine()
         self.status.nudge_neighbours()
 
     def reread_quarantine(self) -> None:
-        reason = state.quarantine_reason(state.known_folders(self.settings))
+        reason = state_folder.known_quarantine(self.settings)
         if reason is not None:
             self.quarantine(reason, ours=False)
         self.quarantined = reason
@@ -143,6 +143,6 @@ class Node:
         home = zlib.crc32(f"{gethostname()} {self.settings.state_dir}".encode(errors="replace"))
         name = zlib.crc32(self.settings.node.encode())
         folder, slot = self.settings.state_dir / "daemons", 0
-        while (held := state.lock(folder / f"slot-{name:08x}-{slot}.lock")) is None:
+        while (held := state_folder.lock(folder / f"slot-{name:08x}-{slot}.lock")) is None:
             slot += 1  # daemons may share a machine, a name and a state folder
         return f"{self.settings.node}/{home:08x}.{slot}", [held]

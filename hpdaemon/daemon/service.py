@@ -13,7 +13,7 @@ from ..errors import CommandError
 from ..protocol.cluster import EXIT_QUARANTINED, Departure, Farewell, Ledger
 from ..settings import Settings
 from ..telemetry import notify
-from . import control, signals, state
+from . import control, signals, state_folder
 from .commands import Commands
 from .job import Outcome
 from .node import Node
@@ -33,7 +33,7 @@ class Service:
         self._recheck = recheck
         self._node = Node(settings, "serve")
         digest = hashlib.sha256(f"{settings.job}\0{settings.command}".encode(errors="replace")).hexdigest()
-        self._saved = state.SavedJob(digest)
+        self._saved = state_folder.SavedJob(digest)
         self._writer = ThreadPoolExecutor(1)  # in order, and a slow disk holds up no restart
         self._running: asyncio.Task[None] | None = None
         self._held_back = False  # by a quarantine, until it is lifted
@@ -41,11 +41,11 @@ class Service:
 
     async def run(self) -> None:
         node, folder = self._node, self._settings.state_dir
-        state.prepare(folder)
+        state_folder.prepare(folder)
         await self._lock()
-        if (saved := state.load_job(folder)) is not None and saved.command == self._saved.command:
+        if (saved := state_folder.load_job(folder)) is not None and saved.command == self._saved.command:
             self._saved = saved
-        state.advertise(folder)
+        state_folder.advertise(folder)
         Commands(node)
         node.commands["start"] = self._on_start
         node.on_change.append(self._on_change)
@@ -66,7 +66,7 @@ class Service:
     async def _lock(self) -> None:
         folder = self._settings.state_dir
         deadline = time.monotonic() + LOCK_PATIENCE_S
-        while (held := state.lock(folder / "daemons" / "serve.lock")) is None:
+        while (held := state_folder.lock(folder / "daemons" / "serve.lock")) is None:
             if time.monotonic() > deadline:
                 raise CommandError(f"Another `hpdaemon serve` uses {folder}. Stop it, or set HPD_STATE_DIR.")
             await asyncio.sleep(0.05)
@@ -108,7 +108,7 @@ class Service:
     def _remember(self, spec: JobSpec, exit_code: int, reason: str) -> None:
         self._node.status.last = {"job": spec.name, "exit_code": exit_code, "reason": reason}
 
-    def _save(self, saved: state.SavedJob, outcome: Outcome | None = None) -> None:
+    def _save(self, saved: state_folder.SavedJob, outcome: Outcome | None = None) -> None:
         if outcome is not None and outcome.finished:
             saved = replace(saved, exit_code=outcome.exit_code, reason=outcome.reason)
         if saved == self._saved:
@@ -121,9 +121,9 @@ class Service:
                 self._node.emit("state_not_saved", "error", summary=summary)
 
         loop = asyncio.get_running_loop()
-        loop.run_in_executor(self._writer, state.save_job, self._settings.state_dir, saved).add_done_callback(
-            written
-        )
+        loop.run_in_executor(
+            self._writer, state_folder.save_job, self._settings.state_dir, saved
+        ).add_done_callback(written)
 
     def _on_change(self) -> None:
         node = self._node
@@ -153,7 +153,7 @@ class Service:
         if node.quarantined is not None:
             raise CommandError(node.refusal())
         if self._saved.exit_code is not None:
-            self._save(state.SavedJob(self._saved.command, Ledger()))
+            self._save(state_folder.SavedJob(self._saved.command, Ledger()))
         self._start(self._spec)
         return {"message": f"Starting {self._spec.name}."}
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..protocol import rank as shared
-from . import control, state
+from . import control, state_folder
 
 if TYPE_CHECKING:
     from ..telemetry.publisher import Publisher
@@ -138,5 +138,5 @@ class Status:
                     await self._ask_neighbours("nudge" if nudge else "status")
                     self._publish_if_changed()
             # The system daemon cannot reach a user's run to tell it of a quarantine.
-            if await asyncio.to_thread(lambda: state.quarantine_reason(state.known_folders(node.settings))):
+            if await asyncio.to_thread(state_folder.known_quarantine, node.settings):
                 node.reread_quarantine()

@@ -2,16 +2,16 @@
 
 import asyncio
 
-from .exit_barrier import ExitBarrier
-from .hangs.evidence import Evidence
-from .hangs.losses import Losses
-from .hangs.stalls import Hangs
-from .hangs.stragglers import Stragglers
 from .job import Job
-from .leading import Leading
-from .snapshots import Snapshots
-from .verdicts import Verdicts
-from .watcher import Watcher
+from .lead_runner import Leading
+from .watchers.base import Watcher
+from .watchers.exit_barrier import ExitBarrier
+from .watchers.hangs import Hangs
+from .watchers.incident_files import Evidence
+from .watchers.losses import Losses
+from .watchers.snapshot_memory import Snapshots
+from .watchers.stragglers import Stragglers
+from .watchers.verdicts import Verdicts
 
 
 def watchers_for(job: Job) -> list[Watcher]:
@@ -21,11 +21,11 @@ def watchers_for(job: Job) -> list[Watcher]:
     if job.node.settings.stragglers:
         watchers.append(Stragglers(job))
     if job.node.settings.nccl_capture:
-        from .nccl_logs import NcclLogs
+        from .watchers.nccl_logs import NcclLogs
 
         watchers.append(NcclLogs(job))
     if job.spec.plan is not None:
-        from .plans import Plans
+        from .watchers.plans import Plans
 
         watchers.append(Plans(job))
     return watchers
@@ -49,5 +49,5 @@ async def meet(job: Job) -> None:
     if meeting.backend == "etcd":
         from .elastic import meet as find_lead
     else:
-        from .meeting import meet as find_lead
+        from .fixed_lead import meet as find_lead
     await find_lead(job)

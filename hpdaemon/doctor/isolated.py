@@ -5,8 +5,8 @@
 
 import runpy
 
-from ..daemon import state
+from ..daemon import state_folder
 
 if __name__ == "__main__":
-    state.system_folders = list
+    state_folder.system_folders = list
     runpy.run_module("hpdaemon", run_name="__main__")

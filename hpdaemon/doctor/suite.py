@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import __version__, scratch
-from ..daemon import state
+from ..daemon import state_folder
 from ..errors import CommandError
 from ..protocol.events import shorten
 from ..settings import Settings
@@ -104,5 +104,5 @@ def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
 async def _quarantine(settings: Settings) -> str | None:
     with contextlib.suppress(TimeoutError):  # the state folder's row says so
         async with asyncio.timeout(folders.TIMEOUT_S):
-            return await asyncio.to_thread(lambda: state.quarantine_reason(state.known_folders(settings)))
+            return await asyncio.to_thread(state_folder.known_quarantine, settings)
     return None

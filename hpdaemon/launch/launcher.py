@@ -14,9 +14,9 @@ from ..errors import CommandError
 from ..protocol import rank as shared
 from . import numa
 from .environment import job_environment
+from .forkserver_client import Parent, ParentLost
 from .inbox import Inbox
 from .output import Console, Output
-from .parent import Parent, ParentLost
 from .spec import LaunchSpec
 
 # With the daemon dead, a new one may be about to start, and must not find the old ranks on its devices.

@@ -17,10 +17,10 @@ from ..policy.restart import PRESUMED_PROGRESS_S
 from ..protocol import progress
 from ..protocol import rank as shared
 from ..protocol.cluster import EXIT_FAILED, Certainty, Fault
+from .crash_report import LastWords, OomCounter, last_words
 from .environment import rank_environment, rank_words
-from .evidence import LastWords, OomCounter, last_words
+from .forkserver_client import Parent, ParentLost
 from .launcher import Launcher
-from .parent import Parent, ParentLost
 from .spec import Placement
 
 # A rank that has failed by itself gets this long to print its traceback and flush before it is signalled.

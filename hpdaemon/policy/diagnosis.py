@@ -3,12 +3,12 @@
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from ..protocol.testimony import TRANSFERS, Call, Condition, Testimony
+from ..protocol.rank_status import TRANSFERS, Call, Condition, Testimony
 from . import waiting
+from .hang_report import doing, names, place, verb
 from .membership import spans
 from .stalls import Gist
 from .waiting import Testimonies, Wait
-from .whereabouts import doing, names, place, verb
 
 
 @dataclass(frozen=True)

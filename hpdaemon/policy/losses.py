@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from ..protocol.events import number, shorten
-from .whereabouts import names
+from .hang_report import names
 
 # `best_loss` begins at infinity, and `loss_scale` is not a loss.
 _LOSS = re.compile(r"(?!.*(best|min(?![a-z])|lowest|scale)).*loss", re.IGNORECASE)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from math import inf
 
-from ..protocol.testimony import Call, Condition, Group, Testimony, signature, unpack_ranks
+from ..protocol.rank_status import Call, Condition, Group, Testimony, signature, unpack_ranks
 
 Testimonies = Mapping[int, Testimony]
 

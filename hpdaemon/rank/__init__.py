@@ -1,1 +1,1 @@
-"""What runs in the job's interpreter. But for the loggers, it needs only the standard library and torch."""
+"""What runs inside a rank without being asked: the monitor thread, stacks and the flight recorder."""

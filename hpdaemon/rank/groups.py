@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from .. import runtime
 from ..compat import Unavailable, groups, recorder
 from ..compat.recorder import Entry
-from ..protocol.testimony import TRANSFERS, Call, Group, pack_ranks, signature
+from ..protocol.rank_status import TRANSFERS, Call, Group, pack_ranks, signature
 
 _CALLS_KEPT = 4
 # The recorder keeps a record of each group that there has ever been, and reading it holds the GIL.

@@ -10,14 +10,17 @@ from typing import Any
 
 from .. import runtime
 from ..compat import Unavailable, loader
-from ..protocol.testimony import TRANSFERS, Frame, Worker
+from ..protocol.rank_status import TRANSFERS, Frame, Worker
 
 MAX_FRAMES = 64
 MAX_THREADS = 16
 MAX_THREAD_FRAMES = 8
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_OURS = tuple(os.path.join(_PACKAGE, part) for part in ("compat/", "rank/", "runtime/", "bootstrap.py"))
+_OURS = tuple(
+    os.path.join(_PACKAGE, part)
+    for part in ("compat/", "forkserver/", "loggers/", "rank/", "runtime/", "snapshots/", "bootstrap.py")
+)
 _DISTRIBUTED = ("/torch/distributed/distributed_c10d.py", "/torch/distributed/rendezvous.py")
 
 

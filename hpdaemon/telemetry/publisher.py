@@ -11,8 +11,8 @@ from ..protocol.delivery import MAX_MESSAGE_BYTES, Priority, priority
 from ..protocol.events import VERSION, Event, encode, timestamp
 from ..settings import Settings
 from . import mqtt
-from .courier import EXIT_S, Courier
-from .troubles import Notice, Troubles
+from .sender import EXIT_S, Courier
+from .warnings import Notice, Troubles
 
 #: What may wait in memory for a slow disk. Each priority has a little more room than the one below.
 QUEUE_BYTES = 4 * 2**20

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from hpdaemon.compat import Unavailable, dynamo, recorder, store
-from hpdaemon.rank import agent
+from hpdaemon.rank import startup
 from hpdaemon.rank.groups import Groups
 from hpdaemon.rank.stacks import Stacks
 
@@ -105,13 +105,13 @@ def test_without_timeouts_calls_are_still_described(groups, features_off, monkey
 def test_the_function_that_connects_to_the_store_is_patched_if_it_is_there(features_off, monkeypatch):
     module = importlib.import_module("torch.distributed.rendezvous")
     monkeypatch.setattr(module, "_create_c10d_store", original := module._create_c10d_store)
-    agent._hold_connections()
+    startup._hold_connections()
     assert (module._create_c10d_store.__wrapped__, features_off()) == (original, [])
 
     monkeypatch.delattr(module, "_create_c10d_store")
     with pytest.raises(Unavailable, match=r"torch \d.* lacks .*_create_c10d_store"):
         store.hold_connections()
-    agent._hold_connections()
+    startup._hold_connections()
     assert features_off() == ["fast_connect"]
 
 

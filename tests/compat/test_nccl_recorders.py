@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from hpdaemon.compat import groups
 from hpdaemon.policy.diagnosis import diagnose
-from hpdaemon.protocol import testimony
+from hpdaemon.protocol import rank_status
 from hpdaemon.rank.groups import Groups
 from tests.compat.nccl import Recorder, dump_functions
 
@@ -51,7 +51,7 @@ def diagnosis(*ranks, idle_s=60):
     for number, rank in enumerate(ranks):
         recorders = rank if isinstance(rank, tuple) else (rank,)
         found = ask(recorders, len(ranks), lambda each: each.describe(None, {}))
-        told.append(testimony.Testimony(number, answered=True, idle_s=idle_s, groups=found, may_wait=True))
+        told.append(rank_status.Testimony(number, answered=True, idle_s=idle_s, groups=found, may_wait=True))
     return diagnose(told, len(ranks), 5.0)
 
 

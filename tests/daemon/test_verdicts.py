@@ -1,4 +1,4 @@
-from hpdaemon.daemon.verdicts import Inconclusives
+from hpdaemon.daemon.watchers.verdicts import Inconclusives
 
 
 def test_three_rounds_in_a_row_without_a_verdict_raise_one_alert():

@@ -23,7 +23,7 @@ def series(events, name):
 def test_hugging_face_logs_arrive_as_they_were_logged(reports, tmp_path):
     from transformers import Trainer, TrainingArguments
 
-    from hpdaemon.metrics.huggingface import ReportCallback
+    from hpdaemon.integrations.huggingface import ReportCallback
 
     class Model(torch.nn.Linear):
         def forward(self, x, labels):
@@ -57,7 +57,7 @@ def test_hugging_face_logs_arrive_as_they_were_logged(reports, tmp_path):
 @pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
 @pytest.mark.parametrize("with_logger", [False, True])
 def test_lightning_logs_arrive_once_each_at_their_step(reports, tmp_path, package, with_logger):
-    from hpdaemon.metrics.lightning import ReportCallback
+    from hpdaemon.integrations.lightning import ReportCallback
 
     lightning = importlib.import_module(package)
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import hpdaemon
+from hpdaemon.integrations.logged import forward
 from hpdaemon.metrics import Accuracy, Loss, Metric
-from hpdaemon.metrics.logged import forward
 from hpdaemon.metrics.mean import MAX_NAMES
 from tests.metrics.listener import listening
 

@@ -3,10 +3,10 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpdaemon.policy import whereabouts
+from hpdaemon.policy import hang_report
 from hpdaemon.policy.diagnosis import diagnose
-from hpdaemon.protocol import testimony
-from hpdaemon.protocol.testimony import Call, Condition, Frame, Group, pack_ranks, unpack_ranks
+from hpdaemon.protocol import rank_status
+from hpdaemon.protocol.rank_status import Call, Condition, Frame, Group, pack_ranks, unpack_ranks
 
 USUAL_S = 5.0
 worlds = st.integers(3, 24).flatmap(lambda size: st.tuples(st.just(size), st.integers(0, size - 1)))
@@ -20,7 +20,7 @@ def rank(number, *groups, line=10, **more):
     pending = [call.op for each in groups for call in each.calls if call.pending]
     told = {"answered": True, "idle_s": 60.0, "condition": Condition.ASLEEP} | more
     stack = (Frame("/job/train.py", line, "main"),)
-    return testimony.Testimony(
+    return rank_status.Testimony(
         number, stack=stack, groups=groups, blocked_in=next(iter(pending), None), **told
     )
 
@@ -42,7 +42,7 @@ def all_waiting_but(size, *others):
             ("stuck", {"answered": False, "groups": (), "condition": Condition.HOLDS_GIL}),
             ("stopped", {"answered": False, "groups": (), "condition": Condition.STOPPED}),
             ("left_early", {"answered": False, "groups": (), "exit_code": 0}),
-            ("data_loader", {"worker": testimony.Worker(1, 4242)}),
+            ("data_loader", {"worker": rank_status.Worker(1, 4242)}),
             ("failed", {"error": "KeyError"}),
         ]
     ),
@@ -62,7 +62,7 @@ def test_the_rank_that_has_not_come_is_named_and_none_that_waits(world, way, ord
 def test_no_victim_is_named_whichever_answers_are_missing(world, unheard, mute):
     size, culprit = world
     ranks = all_waiting_but(size, rank(culprit, group(range(size), 6)))
-    ranks = [testimony.Testimony(each.rank, idle_s=60) if each.rank in mute else each for each in ranks]
+    ranks = [rank_status.Testimony(each.rank, idle_s=60) if each.rank in mute else each for each in ranks]
 
     found = diagnose([each for each in ranks if each.rank not in unheard], size, USUAL_S)
 
@@ -114,14 +114,14 @@ def test_a_short_wait_in_a_moving_job_is_no_finding():
 
 
 def test_a_rank_that_works_on_after_the_others_are_done_is_left_alone():
-    found = diagnose([rank(0, group(range(2), 7)), testimony.Testimony(1, exit_code=0)], 2, USUAL_S)
+    found = diagnose([rank(0, group(range(2), 7)), rank_status.Testimony(1, exit_code=0)], 2, USUAL_S)
     assert (found.culprits, found.gist.finishing) == ((), True)
 
 
 def test_equal_stacks_are_told_once_with_the_culprit_first():
     found = diagnose(all_waiting_but(8, rank(7, group(range(8), 6), line=88)), 8, USUAL_S)
     assert found.summary == "Rank 7 is idle at train.py:88; ranks 0-6 wait for it in all_reduce."
-    assert whereabouts.report(found.ranks, found.culprits, found.missing).splitlines() == [
+    assert hang_report.report(found.ranks, found.culprits, found.missing).splitlines() == [
         "rank 7 is idle at train.py:88 (step 0)",
         "  /job/train.py:88 in main",
         "ranks 0-6 wait in all_reduce at train.py:10 (step 0)",

@@ -9,7 +9,7 @@ import venv
 import pytest
 
 from hpdaemon import scratch, settings
-from hpdaemon.daemon import state
+from hpdaemon.daemon import state_folder
 from hpdaemon.doctor import judge, plan
 from hpdaemon.doctor.jobs import Runner
 from tests.brokers import Mosquitto, Subscriber
@@ -54,7 +54,7 @@ def test_a_sound_quarantined_node_passes_and_nothing_of_the_users_is_touched(dae
     own, system = tmp_path / "state", tmp_path / "run/hpdaemon/state"
     for folder in (own, system):
         folder.mkdir(parents=True)
-        state.quarantine(folder, "A bad fan.")
+        state_folder.quarantine(folder, "A bad fan.")
     (log := tmp_path / "events.jsonl").write_text("earlier\n")
     with Mosquitto(tmp_path) as broker, Subscriber(broker.port, "#") as subscriber:
         doctor = daemons.start(
@@ -81,7 +81,7 @@ def test_a_sound_quarantined_node_passes_and_nothing_of_the_users_is_touched(dae
     assert rows["kill_restart"]["seconds"] > 0
     assert report["quarantine"] == "A bad fan."
     assert log.read_text() == "earlier\n"
-    assert os.listdir(own) == os.listdir(system) == [state.QUARANTINE]
+    assert os.listdir(own) == os.listdir(system) == [state_folder.QUARANTINE]
     assert not (tmp_path / "copies").exists()
     assert_nothing_is_left(daemons)
 
@@ -198,7 +198,7 @@ def test_a_fatal_device_fault_is_reported_and_quarantines_nothing(daemons, tmp_p
     assert "Xid 79" in rows["device_readings"]["detail"]
     assert "ended by a device fault" in rows["training"]["detail"]
     assert report["quarantine"] is None
-    assert list(tmp_path.rglob(state.QUARANTINE)) == []
+    assert list(tmp_path.rglob(state_folder.QUARANTINE)) == []
     assert_nothing_is_left(daemons)
 
 

@@ -17,9 +17,9 @@ from hpdaemon.protocol.events import encode
 from hpdaemon.telemetry import flow, spool
 from hpdaemon.telemetry.database import used_bytes
 from hpdaemon.telemetry.flow import Flow
-from hpdaemon.telemetry.shelf import Shelf
 from hpdaemon.telemetry.spool import Spool
-from hpdaemon.telemetry.troubles import Troubles
+from hpdaemon.telemetry.spool_directory import Shelf
+from hpdaemon.telemetry.warnings import Troubles
 from tests.brokers import event
 
 MIB = 2**20

@@ -68,7 +68,7 @@ for step in range(first + 1, total + 1):
     if meets("raise", step):
         raise ValueError("the batch is bad")
     if meets("tear", step):  # in the middle of the copy
-        hpdaemon.rank.state.slots._copy = lambda target, _: (
+        hpdaemon.snapshots.slots._copy = lambda target, _: (
             target.fill_(7),
             os.kill(os.getpid(), signal.SIGKILL),
         )

@@ -1,0 +1,124 @@
+"""What a node keeps in its state folder: its quarantine, and how far `serve` got with its job."""
+
+import contextlib
+import fcntl
+import json
+import os
+import time
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from ..errors import UsageError
+from ..protocol.cluster import Ledger
+from ..protocol.events import timestamp
+from ..settings import Settings
+
+FORMAT = 1
+QUARANTINE = "quarantine.json"
+JOB = "job.json"
+
+
+def system_folders() -> list[Path]:
+    """Where the state of a daemon under systemd may be. It links its folder into its runtime directory."""
+    roots = ["/run", *filter(None, [os.environ.get("XDG_RUNTIME_DIR")])]
+    found = [*(Path(root, "hpdaemon", "state") for root in roots), Path("/var/lib/hpdaemon")]
+    return list(dict.fromkeys(Path(os.path.realpath(folder)) for folder in found if os.path.isdir(folder)))
+
+
+def known_folders(settings: Settings) -> list[Path]:
+    return list(dict.fromkeys([Path(os.path.realpath(settings.state_dir)), *system_folders()]))
+
+
+def prepare(folder: Path) -> None:
+    try:
+        (folder / "daemons").mkdir(parents=True, exist_ok=True)
+        if not os.access(folder / "daemons", os.W_OK):
+            raise PermissionError(0, "Permission denied")
+    except OSError as error:
+        raise UsageError(f"HPD_STATE_DIR={folder} cannot be written: {error.strerror}.") from None
+
+
+def lock(path: Path) -> int | None:
+    """A descriptor that holds the lock until it and all its copies are closed, or None if it is taken."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o660)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        return None
+    return descriptor
+
+
+def _write(path: Path, content: dict[str, Any]) -> None:
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with open(draft, "w") as file:
+            os.fchmod(file.fileno(), 0o644)  # users' runs read the system daemon's quarantine
+            json.dump({"format": FORMAT, **content}, file)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def quarantine_reason(folders: list[Path]) -> str | None:
+    for folder in folders:
+        try:
+            return str(json.loads((folder / QUARANTINE).read_text())["reason"])
+        except (ValueError, KeyError, TypeError):  # a damaged record is still a record
+            return f"{folder / QUARANTINE} exists, but its reason cannot be read."
+        except OSError:
+            continue
+    return None
+
+
+def known_quarantine(settings: Settings) -> str | None:
+    return quarantine_reason(known_folders(settings))
+
+
+def quarantine(folder: Path, reason: str) -> None:
+    _write(folder / QUARANTINE, {"reason": reason, "since": timestamp(time.time())})
+
+
+def release(folder: Path) -> None:
+    (folder / QUARANTINE).unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class SavedJob:
+    command: str  # a digest: the words may hold a secret
+    ledger: Ledger = field(default_factory=Ledger)
+    exit_code: int | None = None  # set once the job has finished
+    reason: str = ""
+
+
+def load_job(folder: Path) -> SavedJob | None:
+    path = folder / JOB
+    try:
+        stored = json.loads(path.read_text())
+        if stored["format"] > FORMAT:
+            raise UsageError(f"{path} was written by a newer hpdaemon. Upgrade, or move the file away.")
+        return TypeAdapter(SavedJob).validate_python(stored)
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, KeyError, TypeError):
+        raise UsageError(
+            f"{path} cannot be read, so the job may have finished already. Remove the file to run it afresh."
+        ) from None
+
+
+def save_job(folder: Path, job: SavedJob) -> None:
+    _write(folder / JOB, asdict(job))
+
+
+def advertise(folder: Path) -> None:
+    """Let `ctl` and users' runs find the state of a daemon under systemd, wherever it is."""
+    for runtime in os.environ.get("RUNTIME_DIRECTORY", "").split(":"):
+        if Path(runtime).name == "hpdaemon":
+            with contextlib.suppress(OSError):
+                Path(runtime, "state").unlink(missing_ok=True)
+                Path(runtime, "state").symlink_to(folder)

@@ -1,0 +1,1 @@
+"""What attaches to a job: hang detection, verdicts, snapshots, plans. `base` has the interface."""

@@ -1,0 +1,37 @@
+"""HPD_PLAN: give each generation the parallel strategy for its size."""
+
+import asyncio
+import json
+
+from ... import planner
+from ...launch.spec import Placement
+from ...protocol.cluster import Order
+from ..job import Job
+from .base import Watcher
+
+_OWN_VARIABLES = ("dp", "tp", "pp", "cp", "ep", "micro_batch_size", "grad_accum")
+
+
+class Plans(Watcher):
+    """Every node computes the strategy for itself. The link has checked that they hold the same plan file."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._strategies: dict[int, dict[str, object] | None] = {}
+
+    async def prepare(self, place: Placement) -> None:
+        assert self.job.spec.plan is not None
+        if place.nodes not in self._strategies:
+            self._strategies[place.nodes] = await asyncio.to_thread(
+                planner.plan_for, self.job.spec.plan, place.nodes, self.job.spec.launch.ranks
+            )
+
+    def environment(self, order: Order, place: Placement) -> dict[str, str]:
+        strategy = self._strategies[place.nodes]
+        assert strategy is not None, "the job runs only on sizes that have a plan"
+        if self.job.leading is not None:
+            layout = " ".join(f"{name}={strategy[name]}" for name in _OWN_VARIABLES)
+            summary = f"The strategy for {place.world_size} devices is {layout}."
+            self.job.emit("plan_chosen", world_size=place.world_size, strategy=strategy, summary=summary)
+        own = {f"HPDAEMON_PLAN_{name.upper()}": str(strategy[name]) for name in _OWN_VARIABLES}
+        return own | {"HPDAEMON_PLAN": json.dumps(strategy)}

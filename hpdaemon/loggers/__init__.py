@@ -1,0 +1,1 @@
+"""The loggers that scripts use: structlog's kind, and the standard library's."""

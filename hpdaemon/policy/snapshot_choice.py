@@ -1,0 +1,76 @@
+"""Which snapshots may be used, and which are worth keeping."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from ..protocol.saved_state import SLOTS, Key, Taint
+
+#: Snapshots, each with the checks that have passed on every rank since it was taken.
+Snapshots = Mapping[Key, Collection[str]]
+
+
+def is_suspect(key: Key, verified: Collection[str], taints: Iterable[Taint]) -> bool:
+    """One check's pass says nothing of the faults that only another finds, so the finder must have passed."""
+    return any(
+        key.era <= taint.era and not (verified if taint.check == "any" else taint.check in verified)
+        for taint in taints
+    )
+
+
+def usable(snapshots: Snapshots, taints: Collection[Taint]) -> list[Key]:
+    """Newest first."""
+    return sorted((key for key in snapshots if not is_suspect(key, snapshots[key], taints)), reverse=True)
+
+
+def newest_verified(snapshots: Snapshots) -> set[Key]:
+    """For each check, what a rollback would go to if that check failed next."""
+    return set({check: key for key in sorted(snapshots) for check in snapshots[key]}.values())
+
+
+def to_keep(copies: Snapshots, taints: Collection[Taint], keep: int) -> set[Key]:
+    """The newest suspect copy stays too: it may be all that is left of a long run."""
+    good = usable(copies, taints)
+    suspect = sorted(copies.keys() - good)
+    return {*good[:keep], *newest_verified({key: copies[key] for key in good}), *suspect[-1:]}
+
+
+def in_common(ranks: Sequence[Snapshots]) -> dict[Key, set[str]]:
+    """A snapshot is whole if every rank has it, and verified by the checks that every rank has passed."""
+    whole = (key for key in ranks[0] if all(key in held for held in ranks))
+    return {key: set.intersection(*(set(held[key]) for held in ranks)) for key in whole}
+
+
+class Holding(NamedTuple):
+    """What one rank has, after a save."""
+
+    held: Snapshots  # in memory
+    copied: Collection[Key] = ()  # on disk
+    copying: Key | None = None
+    due: bool = False  # whether it is time for a durable copy
+    slots: int = SLOTS  # fewer if memory is short
+
+
+class Plan(NamedTuple):
+    """What every rank does until the next save has been counted."""
+
+    keep: list[Key]  # not to be overwritten
+    copy: Key | None = None  # to be written to disk now
+
+
+def plan(ranks: Sequence[Holding]) -> Plan:
+    whole = in_common([rank.held for rank in ranks])
+    copying = sorted({rank.copying for rank in ranks if rank.copying})
+    if not whole:
+        return Plan(copying)
+    newest = max(whole)
+    only_in_memory = {key for key in whole if not all(key in rank.copied for rank in ranks)}
+    verified = sorted(newest_verified(whole))
+    # The oldest has passed the most checks. Once it is on disk, a newer one may have its slot.
+    owed = [key for key in verified if key in only_in_memory]
+    copy = None
+    if not copying and all(rank.due for rank in ranks):
+        copy = next((key for key in (*owed, newest) if key in only_in_memory), None)
+    keep = {newest, *copying, *([copy] if copy else [])}
+    if verified and len(keep) < min(rank.slots for rank in ranks) - 1:
+        keep.add(owed[0] if owed else verified[-1])
+    return Plan(sorted(keep), copy)

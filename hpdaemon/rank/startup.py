@@ -1,0 +1,46 @@
+"""What the daemon sets up in every Python rank before the script's first line."""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+
+from .. import runtime
+from ..compat import Unavailable, store
+from ..protocol import progress
+from ..protocol import rank as shared
+from ..runtime.imports import when_imported
+from ..stress import supervised
+from . import script
+from .crash_writer import LastWords
+from .monitor import Witness
+from .waits import Waits
+
+
+def install() -> Callable[[BaseException | None], None]:
+    """Returns what to call when the script ends."""
+    setup = json.loads(os.environ[shared.SETUP_VARIABLE])
+    process = runtime.current()
+    process.count_steps(setup["metrics_interval"])
+    when_imported("torch", _hold_connections)
+    supervised.start(setup["stress"])
+    page_path = os.environ[shared.PAGE_VARIABLE]
+    Witness(process).start(page_path)
+    if progress.WAITS_VARIABLE in os.environ:
+        Waits(process).install()
+    return LastWords(process, page_path).write
+
+
+def _hold_connections() -> None:
+    try:
+        store.hold_connections()
+    except Unavailable as error:
+        runtime.feature_off("fast_connect", "A restart may take up to a second longer", error)
+
+
+def main() -> None:
+    """A cold start: a fresh interpreter, with the script's words as arguments."""
+    words = sys.argv[1:]
+    ended = install()
+    script.prepare_path(words)
+    script.run(words, ended)

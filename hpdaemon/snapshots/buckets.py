@@ -1,0 +1,94 @@
+"""Give a resumed DistributedDataParallel the gradient buckets that it had.
+
+DDP lays its buckets out anew after its first backward pass, in the order in which the gradients came. The
+layout decides the order of summation, so a resumed job's first step would differ in its last bits. A snapshot
+therefore records that order, and a restore runs one backward pass of zeros in it.
+"""
+
+import gc
+import hashlib
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from .. import runtime
+from ..compat import Unavailable, ddp
+
+#: By a model's signature: its parameters' numbers, bucket after bucket.
+Orders = dict[str, list[int]]
+
+
+class Buckets:
+    def __init__(self) -> None:
+        self._orders: Orders = {}
+        self._unsettled: list[Any] | None = None
+
+    def orders(self) -> Orders:
+        """Call it between steps, on every rank."""
+        if self._unsettled is None:
+            self._unsettled = _wrappers()
+        for wrapper in tuple(self._unsettled):
+            try:
+                if not ddp.settle(wrapper):
+                    continue
+                self._orders = self._orders | {_reduced(wrapper): ddp.bucket_order(wrapper)}
+            except Unavailable as error:
+                _not_exact(str(error))
+            except torch.OutOfMemoryError:
+                _not_exact("the device has no room for a look at DDP's buckets")
+            self._unsettled.remove(wrapper)
+        return self._orders
+
+    def replay(self, orders: Orders) -> None:
+        """Call it on every rank before the state is loaded, since hooks may act on the zeros."""
+        if not orders or not _several_ranks():
+            return
+        self._unsettled = _wrappers()
+        if not self._unsettled:
+            _not_exact("the model is not yet wrapped in DistributedDataParallel")
+            self._unsettled = None
+        for wrapper in self._unsettled or ():
+            try:
+                order = orders.get(_reduced(wrapper))
+                if order is None or ddp.is_settled(wrapper):
+                    continue
+                if wrapper.static_graph:
+                    _not_exact("DDP with static_graph=True learns its buckets from real steps only")
+                else:
+                    ddp.set_bucket_order(wrapper, order)
+            except Unavailable as error:
+                _not_exact(str(error))
+
+
+def _several_ranks() -> bool:
+    return torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
+
+
+def _wrappers() -> list[Any]:
+    """Every DDP that lays its buckets out anew. Scripts often give `State` only the model inside."""
+    if not _several_ranks():
+        return []
+    found = [
+        each
+        for each in gc.get_objects()
+        if issubclass(type(each), DistributedDataParallel)
+        and hasattr(each, "reducer")
+        and (each.static_graph or not each.find_unused_parameters)
+    ]
+    return sorted(found, key=lambda wrapper: _signature(list(wrapper.parameters())))
+
+
+def _reduced(wrapper: Any) -> str:
+    return _signature([parameter for parameter, _ in ddp.parameters(wrapper)])
+
+
+def _signature(parameters: list[torch.Tensor]) -> str:
+    shapes = [(parameter.dtype, tuple(parameter.shape)) for parameter in parameters]
+    return hashlib.sha256(repr(shapes).encode()).hexdigest()[:16]
+
+
+def _not_exact(why: str) -> None:
+    if runtime.global_rank() == 0:
+        summary = f"A resumed run may differ from an unbroken one in its last bits, because {why}."
+        runtime.current().emit("resume_not_exact", "warning", summary=summary)

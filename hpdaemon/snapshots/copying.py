@@ -1,0 +1,172 @@
+"""Durable copies: when they are written, and what is said about them."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import threading
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from .. import runtime
+from ..policy import snapshot_choice as policy
+from ..protocol.saved_state import Key, Taint, drafts_of, names_in
+from . import folder as folders
+from .errors import Cancelled
+from .slots import Slot, holding, slot_with
+from .worker import Worker
+
+# Older copies than these are pruned, or verified already.
+REMEMBERED_COPIES = 8
+
+
+class Destination(NamedTuple):
+    folder: Path
+    era: int
+    keep: int
+    taints: Collection[Taint]
+    emit: Callable[..., None]
+
+    def write(self, slot: Slot, cancelled: threading.Event) -> bool:
+        """Whether this rank's part is on disk. A failure is reported, and never raised."""
+        assert slot.label is not None
+        key, began = slot.label.key, time.monotonic()
+        path = self.folder / str(key)
+        try:
+            from . import writing
+
+            if writing.write_part(self.folder, self.era, slot, cancelled):
+                seconds = round(time.monotonic() - began, 3)
+                summary = f"Step {key.step} is on disk, in {path}."
+                self.emit(
+                    "state_copied",
+                    "info",
+                    saved_step=key.step,
+                    path=str(path),
+                    duration_s=seconds,
+                    summary=summary,
+                )
+                with contextlib.suppress(OSError):  # the next copy tries again
+                    folders.prune(self.folder, self.keep, self.taints)
+        except Cancelled:
+            return False
+        except Exception as error:
+            summary = f"Step {key.step} cannot be copied to {self.folder}: {reason(error)}."
+            summary += " Earlier copies are whole."
+            self.emit("state_not_copied", "error", saved_step=key.step, summary=summary)
+            return False
+        return True
+
+    def write_newest(self, ranks: Sequence[Sequence[Slot]]) -> None:
+        """From these ranks' slots, all that a restore or a rollback may want and the folder lacks.
+
+        Ranks elsewhere may lack the newest snapshot. So unless that makes a copy, the one before goes too.
+        """
+        held = policy.in_common([holding(slots) for slots in ranks])
+        for key in policy.usable(held, self.taints):
+            try:
+                copies = {copy.key: copy.verified for copy in folders.copies_in(self.folder)}
+            except OSError:
+                copies = {}  # the write will say what is wrong
+            if key in policy.to_keep(copies | {key: [*held[key]]}, self.taints, 1):
+                self._write_all([slot_with(key, slots) for slots in ranks])
+
+    def _write_all(self, slots: list[Slot]) -> None:
+        never = threading.Event()
+        if len(slots) == 1:  # an interpreter that is ending starts no threads
+            self.write(slots[0], never)
+            return
+        with ThreadPoolExecutor(len(slots)) as pool:
+            list(pool.map(lambda slot: self.write(slot, never), slots))
+
+
+class Copier:
+    """A rank's background writer."""
+
+    def __init__(
+        self,
+        to: Destination,
+        rank: int,
+        interval_s: float,
+        copied: Mapping[Key, Collection[str]],
+        fresh_at: float,
+    ) -> None:
+        """`fresh_at` is when the newest copy's snapshot was taken."""
+        self.to = to
+        self.copying: Key | None = None
+        #: What this rank has on disk, with the checks that it has marked there.
+        self.copied = {key: set(checks) for key, checks in copied.items()}
+        self._rank = rank
+        self._interval_s = interval_s
+        self._fresh_at = fresh_at
+        self._tried: Key | None = None
+        self._cancelled = threading.Event()
+        self._worker = Worker("hpdaemon-copies")
+        if rank == 0:
+            self._worker.submit(lambda: folders.empty_trash(to.folder))
+
+    def is_due(self) -> bool:
+        """Call it in the script's thread."""
+        due = 0 < self._interval_s <= abs(time.time() - self._fresh_at)
+        if due:  # an import in the background could collide with one of the script's
+            load_writer()
+        return due
+
+    def start(self, slot: Slot) -> None:
+        label = slot.label
+        assert label is not None
+        # After an old verified snapshot the newest is due at once, but a failure waits for its interval.
+        self._fresh_at = time.time() if label.key == self._tried else max(label.taken_at, self._fresh_at)
+        self.copying = self._tried = label.key
+
+        def copy() -> None:
+            if self._rank == 0:
+                self._clear_drafts(label.key)
+            if self.to.write(slot, self._cancelled):
+                recent = sorted(self.copied.items())[1 - REMEMBERED_COPIES :]
+                self.copied = dict(recent) | {label.key: set(label.verified)}
+            self.copying = None
+
+        self._worker.submit(copy)
+
+    def pass_checks(self, checks: Collection[str]) -> None:
+        def mark() -> None:
+            for key, marked in self.copied.items():
+                folders.mark(self.to.folder, self.to.era, key, self._rank, set(checks) - marked)
+                marked.update(checks)
+
+        self._worker.submit(mark)  # if it fails, the copy only stays unverified
+
+    def stop(self, patience_s: float | None) -> None:
+        self._cancelled.set()
+        self._worker.finish(patience_s)
+
+    def _clear_drafts(self, present: Key) -> None:
+        """Of copies that some rank failed to write."""
+        drafts = drafts_of(self.to.folder, self.to.era)
+        with contextlib.suppress(OSError):
+            for name in names_in(drafts):
+                if Key.parse(name) not in (None, present):
+                    folders.discard(self.to.folder, drafts / name)
+            folders.empty_trash(self.to.folder)
+
+
+def load_writer() -> None:
+    """Not before it is needed, since importing torch.distributed.checkpoint would slow every restart."""
+    with contextlib.suppress(ImportError):  # the write reports it
+        importlib.import_module(".writing", __package__)
+
+
+def reason(error: BaseException) -> str:
+    """torch.save buries a full disk under an error of its own."""
+    cause: BaseException | None = error
+    while cause is not None and not (isinstance(cause, OSError) and cause.strerror):
+        cause = cause.__context__ if not isinstance(cause, OSError) else None
+    return str(cause.strerror if isinstance(cause, OSError) else error)
+
+
+def announce(event: str, level: str, /, **fields: object) -> None:
+    runtime.current().emit(event, level, **fields)

@@ -1,0 +1,135 @@
+"""A job's folder of durable copies: what is in it, the fence between eras, publishing and pruning.
+
+step-00000100-era-3.40/      a whole copy; it got this name by one rename
+    copy.json                the format's version, the world size, and when it was taken
+    passed-aic-0, ...        rank 0 has passed this check since
+    ...                      see `parts`
+.era-3/                      the present era's drafts
+sdc-aic-step-120-era-3       a taint
+"""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+from collections import Counter
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from ..policy import snapshot_choice as policy
+from ..protocol.saved_state import FORMAT, Key, Taint, drafts_of, names_in
+from .errors import Fenced
+
+HEADER = "copy.json"
+_TRASH = ".trash-"
+
+
+class Copy(NamedTuple):
+    key: Key
+    verified: list[str]
+    world_size: int = 0  # 0 if its header cannot be read
+    taken_at: float = 0.0
+    format: int = FORMAT
+
+
+def copies_in(folder: Path) -> list[Copy]:
+    keys = ((name, Key.parse(name)) for name in names_in(folder))
+    return [_describe(folder / name, key) for name, key in keys if key is not None and str(key) == name]
+
+
+def _describe(path: Path, key: Key) -> Copy:
+    try:
+        header = json.loads((path / HEADER).read_bytes())
+        if header["format"] != FORMAT:
+            return Copy(key, [], format=int(header["format"]))
+        world_size, taken_at = int(header["world_size"]), float(header["taken_at"])
+        marks = (re.fullmatch(r"passed-(\w+)-[0-9]+", name) for name in os.listdir(path))
+    except (OSError, ValueError, TypeError, KeyError):
+        return Copy(key, [])
+    ranks = Counter(mark[1] for mark in marks if mark)
+    return Copy(key, sorted(check for check in ranks if ranks[check] == world_size), world_size, taken_at)
+
+
+def last_era(folder: Path) -> int:
+    found = (re.search(r"era-([0-9]+)(\.[0-9]+)?$", name) for name in names_in(folder))
+    return max((int(match[1]) for match in found if match), default=0)
+
+
+def enter(folder: Path, era: int) -> Path:
+    """The era's drafts. Raises Fenced once a later era has begun."""
+    drafts = drafts_of(folder, era)
+    drafts.mkdir(parents=True, exist_ok=True)
+    # After the mkdir: either we see the later era here, or its fence sees us.
+    if last_era(folder) > era:
+        with contextlib.suppress(OSError):
+            drafts.rmdir()
+        raise Fenced("a later start of this job has taken over the folder")
+    return drafts
+
+
+def fence(folder: Path, era: int) -> None:
+    """Begin an era. What earlier ones have not published by now, they never will."""
+    drafts = enter(folder, era)
+    for path in folder.glob(".era-*"):
+        if path != drafts:
+            discard(folder, path)
+
+
+def mark(folder: Path, era: int, key: Key, rank: int, checks: Collection[str]) -> None:
+    for check in checks:
+        for copy in (drafts_of(folder, era) / str(key), folder / str(key)):  # the order in which it moves
+            with contextlib.suppress(FileNotFoundError):
+                (copy / f"passed-{check}-{rank}").touch()
+                break
+
+
+def publish(folder: Path, draft: Path) -> bool:
+    """False if another rank has done it."""
+    try:
+        sync(draft)
+        draft.rename(folder / draft.name)
+    except OSError:
+        if (folder / draft.name).exists():
+            return False
+        raise
+    sync(folder)
+    return True
+
+
+def prune(folder: Path, keep: int, taints: Iterable[Taint]) -> None:
+    copies = {copy.key: copy.verified for copy in copies_in(folder) if copy.format == FORMAT}
+    for key in copies.keys() - policy.to_keep(copies, {*taints, *Taint.all_in(folder)}, keep):
+        discard(folder, folder / str(key))
+    empty_trash(folder)
+
+
+def discard(folder: Path, path: Path) -> None:
+    """In one step, so that nobody finds half of it."""
+    with contextlib.suppress(FileNotFoundError):
+        path.rename(folder / f"{_TRASH}{os.urandom(8).hex()}")
+
+
+def empty_trash(folder: Path) -> None:
+    for path in folder.glob(f"{_TRASH}*"):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def write_file(path: Path, text: str) -> None:
+    """Whole or not at all, even if the power fails or two ranks write it at once."""
+    draft = path.with_name(f".{path.name}.{os.urandom(8).hex()}")
+    with draft.open("w") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # some network file systems cannot
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

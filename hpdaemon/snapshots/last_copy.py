@@ -1,0 +1,28 @@
+"""The process in which a daemon writes to disk what its node's last ranks have left in memory."""
+
+import json
+import signal
+import sys
+from pathlib import Path
+
+from .. import processes
+from ..protocol.saved_state import Stamp, Taint, slots_of
+from .copying import Destination
+from .slots import Slot
+
+
+def main() -> None:
+    """The argument is JSON. Events go to stdout, one a line."""
+    place, ranks, keep, daemon = json.loads(sys.argv[1])
+    processes.die_with(daemon)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm signals every process; the daemon keeps the time
+    memory = Path(place)
+    stamp = Stamp.read(memory)
+    assert stamp is not None
+    assert stamp.folder is not None
+    to = Destination(Path(stamp.folder), stamp.era, keep, Taint.all_in(memory), _emit)
+    to.write_newest([[Slot(path) for path in slots_of(memory, rank)] for rank in range(ranks)])
+
+
+def _emit(event: str, level: str, /, **fields: object) -> None:
+    sys.stdout.write(json.dumps([event, level, fields]) + "\n")

@@ -1,0 +1,145 @@
+"""Take snapshots in turn into three slots, never into one that a restore might need.
+
+`save` only copies. A thread then takes the fingerprint, labels the slot, and agrees with the other ranks on
+what is whole. The next `save` waits for that agreement, so no rank is ever more than one snapshot ahead.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections.abc import Collection
+from concurrent.futures import Future, wait
+from typing import Any
+
+import torch
+
+from ..policy import snapshot_choice as policy
+from ..policy.snapshot_choice import Holding, Plan
+from ..protocol.saved_state import SLOTS, Key
+from .all_gather import Ballots, Deserted
+from .contents import Capture
+from .copying import Copier, announce, reason
+from .errors import StateError
+from .slots import Label, Slot, holding, slot_with
+from .worker import Worker
+
+# Up to this size the fingerprint takes less time than the switch to another thread.
+INLINE_BYTES = 2**23
+
+
+class Saver:
+    def __init__(
+        self, era: int, ballots: Ballots, slots: list[Slot], whole: policy.Snapshots, copier: Copier | None
+    ) -> None:
+        self._era, self._serial = era, 0
+        self._ballots = ballots
+        self._slots = slots
+        self._copier = copier
+        self._worker = Worker("hpdaemon-snapshots")
+        self._labelled: Future[None] = self._worker.submit(lambda: None)
+        self._planned = self._worker.submit(lambda: policy.plan([Holding(whole)]))
+        self._skipped = False
+
+    def save(self, step: int, capture: Capture) -> None:
+        text = capture.contents.encode()
+        try:
+            plan = self._planned.result()
+        except Deserted:
+            self._skip("rank 0 has ended")  # the script's next collective has its own word for that
+            return
+        self._serial += 1
+        key, size = Key(self._era, self._serial, step), capture.nbytes + len(text)
+        slot, room = self._free_slot(plan.keep, size)
+        if slot is not None:
+            events = slot.fill(capture, text)
+            label = Label(
+                key, self._ballots.rank, self._ballots.world_size, time.time(), capture.nbytes, size, ""
+            )
+            if events or size > INLINE_BYTES:
+                self._labelled = self._worker.submit(functools.partial(self._label, slot, label, events))
+            else:
+                self._label(slot, label, events)
+        due = self._copier is not None and self._copier.is_due()
+        self._planned = self._worker.submit(functools.partial(self._agree, step, due, room))
+
+    def pass_checks(self, checks: Collection[str]) -> None:
+        """A round has passed on this rank, after all the snapshots that it has."""
+        wait([self._labelled])
+        for slot in self._slots:
+            with contextlib.suppress(OSError):  # it only stays unverified
+                slot.pass_checks(checks)
+        if self._copier is not None:
+            self._copier.pass_checks(checks)
+
+    def stop(self, patience_s: float) -> None:
+        """Finish the last snapshot, and wait this long for the other ranks to have done so."""
+        wait([self._labelled], max(patience_s, 1.0))
+        wait([self._worker.submit(self._ballots.leave)] if patience_s else [], patience_s)
+        self._ballots.cancelled.set()
+        self._worker.finish(1.0)
+
+    def _free_slot(self, keep: list[Key], size: int) -> tuple[Slot | None, int]:
+        """A slot with room, and how many such there are at most."""
+        free = [slot for slot in self._slots if slot.label is None or slot.label.key not in keep]
+        try:
+            # Memory that is taken already, and of that the oldest snapshot's.
+            slot = min(free, key=lambda slot: (slot.size == 0, slot.label.key if slot.label else ()))
+            slot.reserve(size)
+        except OSError as error:
+            self._skip(f"there is no room for {size / 2**20:.0f} MiB more ({reason(error)})")
+            return None, SLOTS - len(free)
+        return slot, SLOTS
+
+    def _label(self, slot: Slot, label: Label, events: dict[torch.device, Any]) -> None:
+        for device, event in events.items():
+            # A thread begins on device 0. To use or free an event from there would open a context on it.
+            torch.accelerator.set_device_index(device)
+            event.synchronize()
+        try:
+            slot.relabel(label._replace(fingerprint=slot.fingerprint(label.total_bytes)))
+        except OSError as error:
+            self._skip(f"they cannot be labelled ({reason(error)})")
+
+    def _agree(self, step: int, due: bool, room: int) -> Plan:
+        self._labelled.result()
+        copier = self._copier
+        copying = copier and copier.copying  # first: it is cleared after `copied` is set
+        vote = [
+            step,
+            list(holding(self._slots).items()),
+            list(copier.copied) if copier else [],
+            copying,
+            due,
+            room,
+        ]
+        steps, keep, copy = self._ballots.agree("State.save() at the same steps", vote, _count)
+        if len(steps) > 1:
+            raise StateError(
+                f"The ranks called State.save() with different steps, such as {steps[0]} and {steps[1]}. "
+                "Every rank must call it at the same steps."
+            )
+        plan = Plan([Key(*key) for key in keep], copy and Key(*copy))
+        if copier is not None and plan.copy is not None:
+            copier.start(slot_with(plan.copy, self._slots))
+        return plan
+
+    def _skip(self, why: str) -> None:
+        if not self._skipped:
+            self._skipped = True
+            summary = f"Snapshots are skipped while {why}. Training goes on, and earlier ones are whole."
+            announce("snapshot_skipped", "error", summary=summary)
+
+
+def _count(votes: list[Any]) -> list[Any]:
+    ranks = [
+        Holding(
+            {Key(*k): checks for k, checks in held},
+            {Key(*k) for k in copied},
+            copying and Key(*copying),
+            *rest,
+        )
+        for _, held, copied, copying, *rest in votes
+    ]
+    return [sorted({vote[0] for vote in votes})[:2], *policy.plan(ranks)]

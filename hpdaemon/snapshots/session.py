@@ -1,0 +1,155 @@
+"""A process's saved state, from one `restore` until the process ends."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import json
+import os
+import signal
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from .. import runtime
+from ..protocol import rank as shared
+from ..protocol.saved_state import SETUP_VARIABLE, SLOTS, Setup, Taint, slots_of
+from .all_gather import Ballots
+from .buckets import Buckets
+from .contents import capture
+from .copying import Copier, Destination, announce, load_writer, reason
+from .restoring import Restoring
+from .saving import Saver
+from .slots import Slot
+
+# How long a rank that has finished waits for the others to finish their last snapshot.
+FAREWELL_S = 5.0
+# And for its background copy to notice that it is cancelled.
+COPIER_S = 60.0
+
+
+class Session:
+    def __init__(self, objects: Mapping[str, Any]) -> None:
+        self._objects = objects
+        self._pid = os.getpid()
+        self.closed = False
+        self._buckets = Buckets()
+        ballots = Ballots()
+        setup, self._slots = _attach(_setup(), ballots)
+        #: With no daemon's memory, nobody else can write the last copy.
+        self._alone = setup.memory is None
+        found = Restoring(setup, ballots, self._slots)
+        self.step = found.load(objects, self._buckets)
+
+        self._copier = None
+        if found.folder is not None:
+            to = Destination(found.folder, found.era, setup.keep, found.taints, announce)
+            copied = {
+                copy.key: copy.verified
+                for copy in found.copies
+                if copy.key in found.whole and set(found.whole[copy.key]) <= set(copy.verified)
+            }
+            fresh_at = max((copy.taken_at for copy in found.copies), default=0.0)
+            self._copier = Copier(to, ballots.rank, setup.interval_s, copied, fresh_at)
+        self._saver: Saver | None = None
+        if self._alone and self._copier is None:
+            if ballots.rank == 0:
+                summary = (
+                    "Nothing is saved: there is no daemon to hold snapshots, and HPD_SNAPSHOT_DIR is not set."
+                )
+                announce("state_unprotected", "warning", summary=summary)
+            ballots.leave()
+            return
+        self._saver = Saver(found.era, ballots, self._slots, found.whole, self._copier)
+        runtime.current().attached.setdefault("round_listeners", []).append(self._after_round)
+        atexit.register(self.close)
+        if self._alone:
+            load_writer()  # neither a signal handler nor an ending interpreter can import it safely
+        # A script with a handler of its own ends by itself, and so gets to `close`.
+        if self._alone and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            with contextlib.suppress(ValueError):  # not the main thread
+                signal.signal(signal.SIGTERM, self._terminate)
+
+    def save(self, step: int) -> None:
+        if self._saver is not None:
+            self._saver.save(step, capture(self._objects, self._buckets.orders()))
+
+    def close(self, *, hurried: bool = False) -> None:
+        saver, self._saver, self.closed = self._saver, None, True
+        if saver is None or os.getpid() != self._pid:
+            return
+        process = runtime.current()
+        process.attached["round_listeners"].remove(self._after_round)
+        atexit.unregister(self.close)
+        failed = process.page[shared.FAILED_AT] or (hasattr(sys, "last_value") and not hasattr(sys, "ps1"))
+        saver.stop(0.0 if hurried or failed else FAREWELL_S)
+        if self._copier is not None:
+            # A thread that is still inside torch as the interpreter ends can abort the process.
+            self._copier.stop(None if self._alone else 1.0 if failed else COPIER_S)
+            if self._alone:
+                self._copier.to.write_newest([self._slots])
+        if signal.getsignal(signal.SIGTERM) == self._terminate:
+            with contextlib.suppress(ValueError):
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def make_way(self) -> None:
+        """For another session. At exit the slots are left alone, since unpinning waits for the device."""
+        self.close()
+        if self._copier is None or self._copier.copying is None:
+            for slot in self._slots:
+                slot.close()
+
+    def _terminate(self, number: int, _: object) -> None:
+        if self._saver is None and os.getpid() == self._pid:
+            return  # `close` is writing already, and the process ends after it
+        try:
+            self.close(hurried=True)
+        finally:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    def _after_round(self, step: int, verdicts: Mapping[str, str]) -> None:
+        assert self._saver is not None
+        failed = [check for check, verdict in verdicts.items() if verdict == "sdc"]
+        if not failed:
+            self._saver.pass_checks([check for check, verdict in verdicts.items() if verdict == "pass"])
+        elif self._alone and self._copier is not None and runtime.current().attached["stress_rounds"].halts:
+            to = self._copier.to
+            taint = Taint(to.era, step, failed[0])
+            self._copier.to = to._replace(taints={*to.taints, taint})
+            try:
+                taint.record(to.folder)
+            except OSError as error:
+                announce("state_not_copied", "error", summary=taint.plea(to.folder, reason(error)))
+
+
+def _setup() -> Setup:
+    if (given := os.environ.get(SETUP_VARIABLE)) is not None:
+        fields = json.loads(given)  # the daemon may be of a later release
+        return Setup(**{name: fields[name] for name in Setup._fields if name in fields})
+    from .. import settings
+
+    # As the daemon would name the job, so that either finds the other's copies.
+    spec = getattr(sys.modules.get("__main__"), "__spec__", None)
+    program, *arguments = sys.argv or [""]
+    if spec is not None and spec.name != "__main__":
+        return Setup.of(settings.load(), ["-m", spec.name.removesuffix(".__main__"), *arguments])
+    return Setup.of(settings.load(), [program, *arguments])
+
+
+def _attach(setup: Setup, ballots: Ballots) -> tuple[Setup, list[Slot]]:
+    """This rank's slots in the daemon's memory, or private ones if it cannot have those."""
+    if setup.memory is not None:
+        paths = slots_of(Path(setup.memory), ballots.rank - setup.first_rank)
+        if ballots.world_size != setup.world_size:
+            why = (
+                f"the process group has {ballots.world_size} ranks and the daemon started {setup.world_size}"
+            )
+        elif not all(os.access(path, os.R_OK | os.W_OK) for path in paths):
+            why = "this rank cannot open the daemon's memory through /proc"
+        else:
+            return setup, [Slot(path) for path in paths]
+        summary = f"Snapshots end with their process, and only durable copies outlive it, because {why}."
+        announce("state_unprotected", "warning", summary=summary)
+    return setup._replace(memory=None), [Slot(None) for _ in range(SLOTS)]

@@ -1,0 +1,299 @@
+"""The thread that commits events to the spool and carries them to the broker."""
+
+import asyncio
+import contextlib
+import hashlib
+import json
+import os
+import socket
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from .. import __version__
+from ..protocol import delivery
+from ..protocol.delivery import OFFLINE, Ack, Batch, Position, Priority
+from ..protocol.events import VERSION, encode, timestamp
+from ..protocol.topics import node_topic
+from ..settings import Settings
+from . import mqtt
+from .flow import ASK_AFTER_S, Flow
+from .spool import BATCH_EVENTS, Spool
+from .spool_directory import Shelf
+from .warnings import Troubles
+
+COMMIT_EVERY_S = 0.05
+METRICS_EVERY_S = 1.0
+TEND_EVERY_S = 10.0
+ECHO_S = 3.0
+EXIT_S = 3.0
+FIRST_ANSWER_S = 0.3
+
+
+def _home(state_dir: Path) -> str:
+    """The same for daemons that share a state folder on one machine, and different for all others."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+    except OSError:
+        boot = ""
+    return hashlib.sha256(os.fsencode(f"{boot}{socket.gethostname()}{state_dir.resolve()}")).hexdigest()[:16]
+
+
+class Courier:
+    """Every method runs on the courier's own event loop, where it may wait for the disk."""
+
+    def __init__(
+        self, settings: Settings, troubles: Troubles, take: Callable[[], list[tuple[Priority, str]]]
+    ) -> None:
+        self._settings = settings
+        self._troubles = troubles
+        self._take = take
+        self._daemon = os.urandom(8).hex()
+        self._home = ""
+        self._flow = Flow(self._daemon)
+        self._status: dict[str, Any] = {}
+        self._metrics: str | None = None
+        self._arrived = asyncio.Event()
+        self._stirred = asyncio.Event()
+        self._dismissed = asyncio.Event()
+        self._leaving = asyncio.Event()
+        self._status_due = self._metrics_due = False
+        self._acks: list[Ack] = []
+        self._held_back = 0
+        self._send_at = self._connected_at = 0.0
+        self._echo_due: float | None = None
+        self._echoed = False
+        self._twin_heard: float | None = None
+
+    def events_arrived(self) -> None:
+        self._arrived.set()
+
+    def set_status(self, status: dict[str, Any]) -> None:
+        self._status, self._status_due = status, True
+        self._stirred.set()
+
+    def set_metrics(self, payload: str) -> None:
+        self._metrics, self._metrics_due = payload, True
+        self._stirred.set()
+
+    def leave(self) -> None:
+        self._dismissed.set()
+
+    async def run(self) -> None:
+        self._home = _home(self._settings.state_dir)
+        self._shelf = Shelf(self._settings.state_dir / "spool", self._settings.spool_size, self._troubles)
+        with contextlib.closing(self._shelf):
+            async with asyncio.TaskGroup() as tasks:
+                chores = [tasks.create_task(self._keep_committing()), tasks.create_task(self._keep_tending())]
+                talking = tasks.create_task(self._keep_connected())
+                await self._dismissed.wait()
+                self._commit()
+                if self._troubles.tell_drops(now=True):
+                    await asyncio.sleep(COMMIT_EVERY_S * 2)  # the notice comes back as an event
+                self._leaving.set()
+                self._stirred.set()
+                await asyncio.wait([talking], timeout=EXIT_S if self._connected_at else 1.0)
+                for task in (talking, *chores):
+                    task.cancel()
+            self._commit()
+
+    async def _keep_committing(self) -> None:
+        while True:
+            await self._arrived.wait()
+            self._arrived.clear()
+            flood = self._commit() >= BATCH_EVENTS
+            await asyncio.sleep(COMMIT_EVERY_S / 10 if flood else COMMIT_EVERY_S)
+
+    def _commit(self) -> int:
+        events, held_before = self._take(), self._held_back
+        if events:
+            self._troubles.dropped(self._shelf.use(lambda spool: spool.append(events)))
+            self._troubles.tell_drops()
+            self._held_back += len(events)
+            if self._held_back >= BATCH_EVENTS or any(priority for priority, _ in events):
+                self._send_at = 0.0
+        if not held_before or not self._send_at:  # otherwise a timer is set for them
+            self._stirred.set()
+        return len(events)
+
+    async def _keep_tending(self) -> None:
+        while True:
+            await asyncio.sleep(min(TEND_EVERY_S, self._settings.heartbeat_interval))
+            self._shelf.tend()
+            self._send_at = 0.0
+            self._troubles.tell_drops()
+            if self._twin_heard is not None and time.monotonic() > self._twin_heard:
+                self._twin_heard = None
+                self._troubles.clear("node_name_conflict")
+            self._stirred.set()
+
+    async def _keep_connected(self) -> None:
+        node = self._settings.node
+        pauses = mqtt.pauses()
+        while True:
+            last_try = self._leaving.is_set()
+            will = (
+                node_topic(node, "status"),
+                encode(self._identity() | self._gone("lost") | {"heartbeat": None}),
+            )
+            try:
+                async with mqtt.connect(self._settings, f"hpd{self._daemon}", self._receive, will) as broker:
+                    self._connected_at = time.monotonic()
+                    if self._troubles.clear("mqtt_unavailable"):
+                        self._troubles.tell("mqtt_connected", "info", "Connected to the broker.")
+                    await broker.subscribe([node_topic(node, "ack"), node_topic(node, "status")])
+                    await self._converse(broker)
+                    await self._publish_status(broker, self._gone("exited"))
+                    await broker.disconnect()
+                    return
+            except mqtt.BrokerError as error:
+                self._troubles.set("mqtt_unavailable", str(error))
+            if self._connected_at and time.monotonic() - self._connected_at > mqtt.ANSWER_S:
+                pauses = mqtt.pauses()
+            self._connected_at = 0.0
+            if last_try:
+                return
+            await _wait(self._leaving, next(pauses))
+
+    async def _converse(self, broker: mqtt.Connection) -> None:
+        """Publish whatever is due, until it is time to leave and nothing is worth waiting for."""
+        self._flow.reset()
+        self._status_due, self._metrics_due = True, self._metrics is not None
+        self._echoed, self._echo_due = False, None
+        while True:
+            self._stirred.clear()
+            leaving = self._leaving.is_set()
+            waiting = self._take_acks()
+            if self._status_due:
+                self._status_due = False
+                await self._publish_status(broker, self._status)
+                if not self._echoed and self._echo_due is None:
+                    self._echo_due = time.monotonic() + ECHO_S
+                continue
+            if self._metrics_due and self._metrics is not None:
+                self._metrics_due = False
+                await broker.publish(node_topic(self._settings.node, "metrics"), self._metrics, retain=True)
+            now = time.monotonic()
+            if self._flow.may_send and (leaving or now >= self._send_at) and await self._send_batch(broker):
+                continue
+            self._check_echo(now)
+            if leaving:
+                unsure = now - self._connected_at < FIRST_ANSWER_S
+                if not waiting or not (self._flow.aggregator_present or unsure):
+                    return
+            timers = [self._echo_due, self._send_at if self._held_back and self._flow.may_send else None]
+            if waiting and (leaving or self._flow.aggregator_present):
+                timers.append(now + (FIRST_ANSWER_S if leaving else ASK_AFTER_S) / 3)
+            wake = min((timer - now for timer in timers if timer is not None), default=None)
+            await broker.unless_lost(_wait(self._stirred, wake))
+
+    def _take_acks(self) -> bool:
+        """Returns whether any event still awaits its acknowledgement."""
+        now = time.monotonic()
+        acks, self._acks = self._acks, []
+        for ack in acks:
+            if self._flow.heard(ack, now, news=self._acknowledge(Position(ack.stream, ack.seq))):
+                self._shelf.use(Spool.rewind)
+                self._send_at = 0.0
+        waiting = self._shelf.use(Spool.awaited) is not None
+        if not waiting:
+            self._flow.settled()
+        elif self._flow.should_ask(now):
+            self._status_due = True
+        if not self._flow.aggregator_present:
+            self._shelf.use(Spool.skip_repeats)
+        return waiting
+
+    def _acknowledge(self, position: Position) -> bool:
+        return self._shelf.use(lambda spool: spool.acknowledge(position))
+
+    async def _send_batch(self, broker: mqtt.Connection) -> bool:
+        """Returns whether there was one."""
+        self._held_back = 0
+        unsent = self._shelf.use(Spool.unsent)
+        if unsent is None:
+            return False
+        if unsent.last:
+            # Metrics alone can wait a little, which keeps a large fleet's messages few.
+            self._send_at = time.monotonic() + METRICS_EVERY_S
+        batch = Batch(unsent.stream, unsent.seqs, unsent.lines, unsent.after, self._flow.attempt)
+        for alert in unsent.alerts:
+            await broker.publish(node_topic(self._settings.node, "alerts"), alert)
+        await broker.publish(node_topic(self._settings.node, "events"), delivery.encode_batch(batch))
+        end = Position(unsent.stream, unsent.seqs[-1])
+        self._shelf.use(lambda spool: spool.mark_published(end))
+        self._flow.sent(end, time.monotonic())
+        return True
+
+    async def _publish_status(self, broker: mqtt.Connection, status: dict[str, Any]) -> None:
+        """The status doubles as the question to the aggregator: do you have everything up to `sent`?"""
+        stream, awaited = self._shelf.use(lambda spool: (spool.stream, spool.awaited()))
+        payload = self._identity() | {"heartbeat": timestamp(time.time())} | status
+        payload |= {"stream": stream, "sent": awaited or (stream, 0), "attempt": self._flow.attempt}
+        payload |= {"acknowledged": self._flow.aggregator_present, "problems": self._troubles.sentences}
+        await broker.publish(node_topic(self._settings.node, "status"), encode(payload), retain=True)
+
+    def _identity(self) -> dict[str, Any]:
+        return {
+            "v": VERSION,
+            "node": self._settings.node,
+            "daemon": self._daemon,
+            "home": self._home,
+            "host": socket.gethostname(),
+            "version": __version__,
+            "heartbeat_s": self._settings.heartbeat_interval,
+        }
+
+    def _gone(self, reason: str) -> dict[str, Any]:
+        quarantine = self._status.get("quarantine")
+        return {"state": OFFLINE, "reason": reason, "job": None, "generation": None, "quarantine": quarantine}
+
+    def _receive(self, topic: str, payload: bytes, retained: bool) -> None:
+        with contextlib.suppress(ValueError, RecursionError):
+            message = delivery.check_version(json.loads(payload[: delivery.MAX_MESSAGE_BYTES]))
+            if topic == node_topic(self._settings.node, "ack"):
+                self._acks.append(delivery.read_ack(message))
+                self._echoed = True
+            elif topic == node_topic(self._settings.node, "status") and not retained:
+                self._see_status(message)
+            self._stirred.set()
+
+    def _see_status(self, status: dict[str, Any]) -> None:
+        self._echoed = True
+        if status.get("state") == OFFLINE:
+            self._status_due = True  # another daemon's last word, or an old will: the node still lives
+        elif status.get("home", self._home) != self._home:
+            self._status_due |= self._twin_heard is None  # so that it finds out too
+            self._twin_heard = time.monotonic() + 3 * max(self._settings.heartbeat_interval, TEND_EVERY_S)
+            self._troubles.set(
+                "node_name_conflict",
+                f"Another machine or state folder also publishes as the node {self._settings.node}. "
+                "No event is lost, but the two look like one. Give each its own HPD_NODE.",
+            )
+
+    def _check_echo(self, now: float) -> None:
+        """A broker reports success for a publish that its ACL denies. Only the missing echo shows it."""
+        topics = node_topic(self._settings.node, "events").removesuffix("events")
+        if self._flow.stuck:
+            self._troubles.set(
+                "mqtt_denied",
+                "The aggregator hears this node but gets none of its events. "
+                f"Check the broker's ACL for {topics}events, and its limit on message size.",
+            )
+        elif self._echoed:
+            self._echo_due = None
+            self._troubles.clear("mqtt_denied")
+        elif self._echo_due is not None and now >= self._echo_due:
+            self._echo_due = None
+            self._troubles.set(
+                "mqtt_denied",
+                f"The broker does not pass on this node's messages. Its ACL should let this user write under "
+                f"{topics} and read status and ack there. Does the user name match HPD_NODE?",
+            )
+
+
+async def _wait(event: asyncio.Event, timeout: float | None) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(timeout):
+            await event.wait()

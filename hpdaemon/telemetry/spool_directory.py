@@ -1,0 +1,149 @@
+"""The folder of spools: one for each live daemon, and what to do when one is left over, damaged or full."""
+
+import contextlib
+import itertools
+import sqlite3
+from collections.abc import Callable
+from pathlib import Path
+from typing import BinaryIO, TypeVar
+
+from .database import NewerFormatError, claim, open_database
+from .spool import FORMAT, SCHEMA, Spool, is_damage
+from .warnings import Troubles
+
+MEMORY_BYTES = 8 * 2**20
+
+# With an exclusive lock, WAL needs no shared memory, so a home folder on NFS will do.
+_PRAGMAS = "PRAGMA locking_mode=EXCLUSIVE; PRAGMA synchronous=NORMAL; PRAGMA cache_size=-512"
+
+T = TypeVar("T")
+
+
+class Shelf:
+    """Always has a spool that works: on disk if it can, else in memory until the disk is back."""
+
+    def __init__(self, folder: Path, limit: int, troubles: Troubles) -> None:
+        self._folder = folder
+        self._limit = limit
+        self._troubles = troubles
+        self._held: tuple[Path, BinaryIO] | None = None
+        self._refused: set[Path] = set()
+        self._spool = self._in_memory()
+        self.tend()
+
+    def use(self, action: Callable[[Spool], T]) -> T:
+        """Act on the spool, or on its replacement if it fails."""
+        try:
+            return action(self._spool)
+        except sqlite3.Error as error:
+            if self._held is None:
+                raise
+            path, lock = self._held
+            self._spool.close()
+            self._held, self._spool = None, self._in_memory()
+            with lock:
+                self._give_up(path, error)
+            return action(self._spool)
+
+    def tend(self) -> None:
+        """Get back to the disk, and take over what daemons that are gone have left there."""
+        try:
+            if self._held is None:
+                self._take_first_free()
+            for path in sorted(self._folder.glob("*.db")):
+                if self._held and path != self._held[0] and (opened := self._open(path)):
+                    with opened[1], contextlib.closing(opened[0]) as left:
+                        if not left.empty:
+                            self._troubles.dropped(self._spool.absorb(left))
+        except (OSError, sqlite3.Error) as error:
+            if self._held is None:
+                self._report_disk(error)
+
+    def close(self) -> None:
+        self._spool.close()
+        if self._held is not None:
+            self._held[1].close()
+
+    def _in_memory(self) -> Spool:
+        database = sqlite3.connect(":memory:")
+        database.executescript(SCHEMA)
+        return Spool(database, min(self._limit, MEMORY_BYTES))
+
+    def _take_first_free(self) -> None:
+        for number in itertools.count():
+            path = self._folder / f"{number}.db"
+            if opened := self._open(path):
+                spool, lock = opened
+                with contextlib.ExitStack() as undo:
+                    undo.enter_context(lock)
+                    undo.callback(spool.close)
+                    self._troubles.dropped(spool.absorb(self._spool))
+                    undo.pop_all()
+                self._spool.close()
+                self._held, self._spool = (path, lock), spool
+                self._troubles.clear("spool_unwritable")
+                return
+
+    def _open(self, path: Path) -> tuple[Spool, BinaryIO] | None:
+        """The spool at `path` and its lock, unless it is another daemon's or a newer release's."""
+        if path in self._refused or (lock := claim(path)) is None:
+            return None
+        try:
+            try:
+                return self._load(path), lock
+            except sqlite3.Error as error:
+                if not is_damage(error):
+                    raise
+                return self._set_aside(path, error), lock
+        except NewerFormatError as error:
+            lock.close()
+            self._refused.add(path)
+            self._troubles.tell("spool_refused", "error", f"{error} Events go to another spool.")
+            return None
+        except BaseException:
+            lock.close()
+            raise
+
+    def _load(self, path: Path) -> Spool:
+        database = open_database(path, SCHEMA, FORMAT, _PRAGMAS)
+        try:
+            return Spool(database, self._limit)
+        except BaseException:
+            database.close()
+            raise
+
+    def _set_aside(self, path: Path, error: Exception) -> Spool:
+        """A new spool in place of a damaged one, with all that could be read from it."""
+        aside = path.with_suffix(".corrupt")
+        path.replace(aside)
+        Path(f"{aside}-wal").unlink(missing_ok=True)
+        with contextlib.suppress(FileNotFoundError):
+            Path(f"{path}-wal").replace(f"{aside}-wal")
+        self._troubles.tell(
+            "spool_corrupt",
+            "error",
+            f"The spool was damaged ({error}) and is set aside as {aside}. "
+            "Events that could still be read from it will be sent, and any others are lost.",
+        )
+        spool = self._load(path)
+        with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(aside)) as damaged:
+            damaged.execute("PRAGMA locking_mode=EXCLUSIVE")
+            self._troubles.dropped(spool.copy_from(damaged))
+        return spool
+
+    def _give_up(self, path: Path, error: sqlite3.Error) -> None:
+        """Leave the file fit for `tend` to come back to."""
+        try:
+            if not is_damage(error):
+                raise error
+            self._set_aside(path, error).close()
+        except (OSError, sqlite3.Error) as failure:
+            self._report_disk(failure)
+
+    def _report_disk(self, error: Exception) -> None:
+        reason = error.strerror if isinstance(error, OSError) else error
+        self._troubles.set(
+            "spool_unwritable",
+            f"The spool in {self._folder} cannot be written ({reason}). "
+            "Events are still published, but wait in memory and would be lost if this daemon ended.",
+        )

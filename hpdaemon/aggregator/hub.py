@@ -13,7 +13,7 @@ from ..protocol.delivery import Ack, BadMessageError, Batch, Position
 from ..protocol.events import encode
 from ..settings import Settings
 from ..telemetry import mqtt
-from ..telemetry.warnings import Notice, Troubles
+from ..telemetry.warnings import Notice, Warnings
 from .fleet import MAX_NODES, Fleet
 from .ingest import MAX_NAME, Ingest, parse
 from .retention import Retention
@@ -33,7 +33,7 @@ _parse_topic = functools.lru_cache(4096)(topics.parse_node_topic)
 class Hub:
     def __init__(self, settings: Settings, database: sqlite3.Connection, notice: Notice) -> None:
         self.database = database
-        self.troubles = Troubles(notice)
+        self.warnings = Warnings(notice)
         self.ingest = Ingest(database)
         self.fleet = Fleet(database, time.time())
         self.retention = Retention(
@@ -106,7 +106,7 @@ class Hub:
             self._database_failed("database_failing", error)
             return
         self._refused = []
-        self.troubles.clear("database_failing")
+        self.warnings.clear("database_failing")
         for node, ack in outcome.acks + answers:
             self._acknowledge(node, ack)
         for name, count in outcome.counts.items():
@@ -144,10 +144,10 @@ class Hub:
                 "too_many_nodes": f"is from a node beyond the first {MAX_NODES}",
             }[reason]
             summary = f"Skipped {what}: it {why}. /metrics counts any more of these."
-            self.troubles.tell("message_skipped", "warning", summary)
+            self.warnings.tell("message_skipped", "warning", summary)
 
     def _database_failed(self, event: str, error: sqlite3.Error) -> None:
-        self.troubles.set(
+        self.warnings.set(
             event,
             f"The database in {self._settings.state_dir} cannot be written ({error}). "
             "Nodes keep their events meanwhile. Free some space, or lower HPD_RETENTION_SIZE.",
@@ -160,7 +160,7 @@ class Hub:
             self._database_failed("checkpoint_failing", error)
             self.fleet.reload(time.time())
         else:
-            self.troubles.clear("checkpoint_failing")
+            self.warnings.clear("checkpoint_failing")
 
     async def _keep_connected(self) -> NoReturn:
         identifier = f"hpdagg{os.urandom(8).hex()}"
@@ -171,7 +171,7 @@ class Hub:
                 async with mqtt.connect(self._settings, identifier, self.receive) as broker:
                     await self._listen(broker)
             except mqtt.BrokerError as error:
-                self.troubles.set("mqtt_unavailable", str(error))
+                self.warnings.set("mqtt_unavailable", str(error))
             self.tried.set()
             if time.monotonic() - began > 2 * mqtt.ANSWER_S:
                 pauses = mqtt.pauses()
@@ -183,8 +183,8 @@ class Hub:
         try:
             if not await broker.subscribe([topics.all_nodes("events"), topics.all_nodes("status")]):
                 raise mqtt.BrokerError("The broker's ACL does not let the aggregator read the nodes' topics.")
-            if self.troubles.clear("mqtt_unavailable"):
-                self.troubles.tell("mqtt_connected", "info", "Connected to the broker.")
+            if self.warnings.clear("mqtt_unavailable"):
+                self.warnings.tell("mqtt_connected", "info", "Connected to the broker.")
             self.tried.set()
             # A broker that has restarted may have lost what it retained.
             self._unpublished = {job: summary for job, (summary, _) in self.fleet.summaries.items()}

@@ -92,7 +92,7 @@ class _Fleet(Collector):
         yield _family(
             GaugeMetricFamily, "nodes", "Nodes by state.", ["state"], {s: states[s] for s in STATES}
         )
-        problems = open_problems(fleet, self._hub.troubles.sentences, now)
+        problems = open_problems(fleet, self._hub.warnings.sentences, now)
         kinds = Counter(problem.kind for problem in problems)
         yield _family(GaugeMetricFamily, "problems", "Open problems by kind.", ["kind"], kinds)
         named = {(p.kind, p.job, p.node): 1 for p in first_of_each_kind(problems, MAX_PROBLEMS)}

@@ -106,7 +106,7 @@ class _Routes:
         self._searches = asyncio.Semaphore(MAX_SEARCHES)
 
     async def health(self, _: web.Request) -> web.Response:
-        well = self._hub.connected and not self._hub.troubles.sentences
+        well = self._hub.connected and not self._hub.warnings.sentences
         return _json(
             {"status": "ok" if well else "failing", "broker": self._hub.connected}, 200 if well else 503
         )
@@ -121,7 +121,7 @@ class _Routes:
         self._hub.refresh()
         now, url = time.time(), self._settings.broker_url()
         clock = self._fleet.clock(now)
-        problems = open_problems(self._fleet, self._hub.troubles.sentences, now)
+        problems = open_problems(self._fleet, self._hub.warnings.sentences, now)
         return _json(
             {
                 "now": timestamp(now),

@@ -77,6 +77,6 @@ async def _keep_status(aggregator: Aggregator) -> NoReturn:
     while True:
         counts = f"{len(hub.fleet.nodes)} nodes, {len(hub.fleet.summaries)} jobs"
         notify.send(
-            "STATUS=" + (" ".join(hub.troubles.sentences) or f"Serving http://{aggregator.http}/: {counts}")
+            "STATUS=" + (" ".join(hub.warnings.sentences) or f"Serving http://{aggregator.http}/: {counts}")
         )
         await asyncio.sleep(5)

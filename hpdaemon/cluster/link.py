@@ -94,7 +94,7 @@ class Link:
 
     def send(self, message: Message | Join | Answer) -> None:
         kind = type(message).__name__
-        payload = encode([kind, _KINDS[kind].dump_python(message)]).encode()
+        payload = encode([kind, _KINDS[kind].dump_python(message, by_alias=True)]).encode()
         if len(payload) > MAX_FRAME_BYTES:
             raise ValueError(f"a {kind} of {len(payload)} bytes is too large for the link")
         self._write(payload)

@@ -4,7 +4,7 @@ import asyncio
 import signal
 
 from ..errors import CommandError
-from ..protocol.cluster import Departure, Farewell
+from ..protocol.cluster import Departure, LeaveRequest
 from .control import Request
 from .job import Job
 from .node import Node
@@ -32,7 +32,7 @@ class Commands:
     async def stop(self, request: Request) -> Request:
         job = self._job()
         reason = f"Stopped by `hpdaemon ctl stop` on {self._node.settings.node}."
-        job.leave(Farewell(Departure.END, 128 + signal.SIGTERM, reason))
+        job.leave(LeaveRequest(Departure.END, 128 + signal.SIGTERM, reason))
         await asyncio.wait([job.outcome])
         await job.closed.wait()
         return {"message": f"Stopped {job.spec.name}."}

@@ -14,17 +14,17 @@ from ..cluster import ports
 from ..cluster.etcd import Denied, Etcd, Reading, Unreachable
 from ..errors import UsageError
 from ..policy.membership import takeover_delay
-from ..protocol.cluster import Departure, Roster, Verb
+from ..protocol.cluster import Departure, Phase, Roster
 from ..settings.fields import Address, parse_address
 from .fixed_lead import Follower, join_message
 from .job import Job, Outcome
-from .lead_runner import Leading
+from .lead_runner import LeadRunner
 
 LEAD_READS_EVERY_S = 1.0
-GOODBYE_S = 2.0
+SIGN_OUT_S = 2.0
 
 
-async def meet(job: Job) -> None:
+async def find_lead(job: Job) -> None:
     settings = job.node.settings
     etcd = Etcd(job.spec.rendezvous, settings.etcd_username, settings.etcd_secret())
     try:
@@ -57,7 +57,7 @@ class _Elastic:
             if self._known is not None:
                 roster, revision = self._known
                 in_doubt = self._doubtful == revision
-                if roster.finished_run and roster.finished_run == job.report.ledger.run:
+                if roster.finished_run and roster.finished_run == job.report.record.run:
                     job.end(
                         Outcome(roster.exit_code, "The job ended while this node was out of reach.", True)
                     )
@@ -80,7 +80,7 @@ class _Elastic:
             await asyncio.wait([job.outcome], timeout=self._follower.pause_s)
         await job.idle.wait()
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._sign_out(), GOODBYE_S)
+            await asyncio.wait_for(self._sign_out(), SIGN_OUT_S)
 
     async def _read(self) -> bool:
         try:
@@ -101,7 +101,7 @@ class _Elastic:
     def _may_claim(self, roster: Roster, leadless_s: float) -> bool:
         timeout_s = self._job.spec.membership.node_timeout_s
         delay = takeover_delay(roster, self._me, deposed=self._deposed, node_timeout_s=timeout_s)
-        free = self._job.idle.is_set() and self._job.report.farewell is None
+        free = self._job.idle.is_set() and self._job.report.leave_request is None
         return delay is not None and free and leadless_s >= delay
 
     async def _claim(self, known: Reading) -> None:
@@ -118,11 +118,11 @@ class _Elastic:
                     await self._lead(won.roster, listener, address.host)
 
     async def _listen(self) -> tuple[socket.socket, Address]:
-        meeting = self._job.spec.rendezvous
+        rendezvous = self._job.spec.rendezvous
         try:
-            host = meeting.local_addr or await asyncio.to_thread(self._etcd.local_address)
+            host = rendezvous.local_addr or await asyncio.to_thread(self._etcd.local_address)
             try:
-                listener = ports.listen(host, meeting.port or 0)
+                listener = ports.listen(host, rendezvous.port or 0)
             except OSError:
                 listener = ports.listen(host, 0)  # several of the job's daemons may share a machine
         except OSError as error:
@@ -133,17 +133,17 @@ class _Elastic:
 
     async def _lead(self, mine: Roster, listener: socket.socket, host: str) -> None:
         job = self._job
-        if job.report.ledger.generation >= 0:
+        if job.report.record.generation >= 0:
             job.emit("lead_changed", "warning", summary=f"{job.report.name} now leads the job.")
-        leading = Leading(job, host, mine.members)
+        leading = LeadRunner(job, host, mine.members)
         wanted: list[tuple[str, ...]] = []
         wake = asyncio.Event()
 
-        def record(members: tuple[str, ...]) -> None:
+        def want_members(members: tuple[str, ...]) -> None:
             wanted[:] = [members]
             wake.set()
 
-        leading.on_record = record
+        leading.on_roster = want_members
         keeping = asyncio.create_task(self._keep_roster(mine, leading, wanted, wake))
         try:
             await leading.open(listener, join_message(job, mine.term))
@@ -158,7 +158,7 @@ class _Elastic:
             await leading.close()
 
     async def _keep_roster(
-        self, mine: Roster, leading: Leading, wanted: list[tuple[str, ...]], wake: asyncio.Event
+        self, mine: Roster, leading: LeadRunner, wanted: list[tuple[str, ...]], wake: asyncio.Event
     ) -> None:
         """Record the members that the lead asks for. Returns once another node has claimed the roster."""
         while True:
@@ -168,7 +168,7 @@ class _Elastic:
                 if revision and (roster.term, roster.lead) != (mine.term, mine.lead):
                     return
                 if wanted or not revision:  # an etcd that has lost its data learns of us again
-                    members = wanted[0] if wanted else tuple(leading.lead.seats) or mine.members
+                    members = wanted[0] if wanted else tuple(leading.lead.assignments) or mine.members
                     with contextlib.suppress(Unreachable):
                         if await self._etcd.swap(revision, replace(mine, members=members)):
                             wanted[:] = [other for other in wanted if other != members]
@@ -180,9 +180,9 @@ class _Elastic:
     async def _sign_out(self) -> None:
         """Leave the roster, so that a later run under this id need not wait for a node that has gone."""
         job = self._job
-        if job.report.farewell is not None and job.report.farewell.kind is Departure.PAUSE:
+        if job.report.leave_request is not None and job.report.leave_request.kind is Departure.PAUSE:
             return
-        ended = job.order is not None and job.order.verb is Verb.FINISH
+        ended = job.order is not None and job.order.phase is Phase.FINISH
         with contextlib.suppress(Unreachable):
             while self._known is not None:
                 roster, revision = await self._etcd.read()
@@ -190,7 +190,7 @@ class _Elastic:
                     return
                 if ended and job.order is not None:
                     left = Roster(
-                        roster.term, finished_run=job.order.ledger.run, exit_code=job.order.exit_code
+                        roster.term, finished_run=job.order.record.run, exit_code=job.order.exit_code
                     )
                 else:
                     left = replace(roster, members=tuple(node for node in roster.members if node != self._me))

@@ -11,7 +11,7 @@ from ..errors import UsageError
 from ..protocol.cluster import Note, Order
 from ..settings.fields import Address
 from .job import Job
-from .lead_runner import Leading
+from .lead_runner import LeadRunner
 
 
 def join_message(job: Job, term: int = 0) -> Join:
@@ -19,16 +19,16 @@ def join_message(job: Job, term: int = 0) -> Join:
     return Join(report.node, report.incarnation, report.name, job.spec.terms, report.given_position, term)
 
 
-async def meet(job: Job) -> None:
-    meeting = job.spec.rendezvous
-    (address,) = meeting.endpoints
-    if meeting.backend == "static":
-        hosts = meeting.node_rank == 0
+async def find_lead(job: Job) -> None:
+    rendezvous = job.spec.rendezvous
+    (address,) = rendezvous.endpoints
+    if rendezvous.backend == "static":
+        hosts = rendezvous.node_rank == 0
     else:
         hosts = (
             await asyncio.to_thread(ports.is_local, address.host)
-            if meeting.is_host is None
-            else meeting.is_host
+            if rendezvous.is_host is None
+            else rendezvous.is_host
         )
     taken = None
     if hosts:
@@ -37,7 +37,7 @@ async def meet(job: Job) -> None:
         except OSError as error:
             taken = f"This node should lead, but cannot listen on port {address.port}: {error.strerror}."
         else:
-            leading = Leading(job, meeting.local_addr or address.host)
+            leading = LeadRunner(job, rendezvous.local_addr or address.host)
             async with contextlib.AsyncExitStack() as stack:
                 stack.push_async_callback(leading.close)
                 await leading.open(listener, join_message(job))
@@ -47,7 +47,7 @@ async def meet(job: Job) -> None:
     follower = Follower(job)
     while not job.outcome.done():
         await follower.follow(address)
-        if taken and not follower.joined and (meeting.backend == "static" or meeting.is_host):
+        if taken and not follower.joined and (rendezvous.backend == "static" or rendezvous.is_host):
             raise UsageError(f"{taken} Choose another with --master-port or --rdzv-endpoint.")
         await asyncio.wait([job.outcome], timeout=follower.pause_s)
 

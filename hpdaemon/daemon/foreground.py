@@ -2,7 +2,7 @@
 
 import signal
 
-from ..protocol.cluster import EXIT_QUARANTINED, Departure, Farewell, Ledger
+from ..protocol.cluster import EXIT_QUARANTINED, Departure, JobRecord, LeaveRequest
 from ..settings import Settings
 from . import signals
 from .commands import Commands
@@ -21,7 +21,7 @@ async def run(spec: JobSpec, settings: Settings) -> int:
         stopped_by.append(number)
         if node.job is not None:
             node.job.leave(
-                Farewell(kind, 128 + number, f"Stopped by {number.name} on {settings.node}."), number
+                LeaveRequest(kind, 128 + number, f"Stopped by {number.name} on {settings.node}."), number
             )
 
     signals.handle(node, spec.launch.stop_signals, stop)
@@ -31,4 +31,4 @@ async def run(spec: JobSpec, settings: Settings) -> int:
             return EXIT_QUARANTINED
         if stopped_by:
             return 128 + stopped_by[0]
-        return (await node.begin(spec, Ledger())).exit_code
+        return (await node.begin(spec, JobRecord())).exit_code

@@ -20,15 +20,15 @@ if TYPE_CHECKING:
 
 class Generation:
     def __init__(self, job: Job, order: Order, store_host: str) -> None:
-        assert order.seat is not None
-        ledger, seat = order.ledger, order.seat
+        assert order.assignment is not None
+        record, assignment = order.record, order.assignment
         self._job = job
         self._order = order
         self._place = Placement(
-            ledger.generation,
-            seat.position,
-            ledger.nodes,
-            seat.first_rank,
+            record.generation,
+            assignment.position,
+            record.nodes,
+            assignment.first_rank,
             order.world_size,
             store_host,
             order.store_port,
@@ -53,7 +53,7 @@ class Generation:
                 nodes=place.nodes,
                 ranks=[rank.rank for rank in ranks.all],
                 start="warm" if warm else "cold",
-                run=self._order.ledger.run,
+                run=self._order.record.run,
             )
 
         await ranks.start(extra, announce)

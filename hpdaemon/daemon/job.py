@@ -22,13 +22,13 @@ from ..protocol.cluster import (
     Activity,
     Certainty,
     Departure,
-    Farewell,
     Fault,
-    Ledger,
+    JobRecord,
+    LeaveRequest,
     Note,
     Order,
+    Phase,
     Report,
-    Verb,
 )
 from ..settings import SECRETS
 from .generation import Generation
@@ -37,11 +37,11 @@ from .watchers.base import Watcher
 from .watchers.verdicts import Inconclusives
 
 if TYPE_CHECKING:
-    from .lead_runner import Leading
+    from .lead_runner import LeadRunner
     from .node import Node
 
 TICK_S = 1.0
-AFTERMATH_S = 10.0
+CLEANUP_S = 10.0
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,9 @@ class Outcome:
 
 
 class Job:
-    def __init__(self, node: Node, spec: JobSpec, identity: str, ledger: Ledger, held: Sequence[int]) -> None:
+    def __init__(
+        self, node: Node, spec: JobSpec, identity: str, record: JobRecord, held: Sequence[int]
+    ) -> None:
         settings = node.settings
         self.node = node
         self.spec = spec
@@ -62,12 +64,12 @@ class Job:
             settings.node,
             spec.launch.ranks,
             spec.rendezvous.node_rank,
-            ledger=ledger,
+            record=record,
         )
         #: The newest order of the present lead.
         self.order: Order | None = None
         #: Set while this node leads.
-        self.leading: Leading | None = None
+        self.leading: LeadRunner | None = None
         self.watchers: list[Watcher] = []
         self.inconclusives = Inconclusives(self.emit)
         #: The features that this node's ranks have said are off.
@@ -104,12 +106,12 @@ class Job:
 
     @property
     def state(self) -> str:
-        if self.report.farewell or self.outcome.done():
+        if self.report.leave_request or self.outcome.done():
             return "stopping"
         if self._generation is not None:
             return "restarting" if self._generation.ranks.stopping else "running"
-        if self.order is not None and self.order.verb in (Verb.RUN, Verb.STOP):
-            return "running" if self.order.seat else "spare"
+        if self.order is not None and self.order.phase in (Phase.RUN, Phase.STOP):
+            return "running" if self.order.assignment else "spare"
         return "waiting"
 
     @property
@@ -120,19 +122,19 @@ class Job:
         return ranks.idle_s >= max(self.spec.membership.node_timeout_s, 3 * ranks.step_time_s)
 
     async def run(
-        self, meet: Callable[[Job], Coroutine[Any, Any, None]], preflight: Awaitable[None]
+        self, find_lead: Callable[[Job], Coroutine[Any, Any, None]], preflight: Awaitable[None]
     ) -> Outcome:
-        """`meet` finds or becomes the lead, and returns soon after the outcome is known."""
-        meeting = self._spawn(meet(self))
+        """`find_lead` finds or becomes the lead, and returns soon after the outcome is known."""
+        rendezvous = self._spawn(find_lead(self))
         self._spawn(self._tick())
         self._spawn(self._prepare(preflight))
         try:
             outcome = await self.outcome
             self.stop_ranks()
             await self.idle.wait()
-            await asyncio.wait([meeting], timeout=AFTERMATH_S)
+            await asyncio.wait([rendezvous], timeout=CLEANUP_S)
             if self._watching:  # the last durable copy, for one, gets as long as the ranks got
-                grace_s = max(AFTERMATH_S, self.spec.launch.shutdown_timeout_s)
+                grace_s = max(CLEANUP_S, self.spec.launch.shutdown_timeout_s)
                 await asyncio.wait(self._watching, timeout=grace_s)
             await self.launcher.output.finished()
         finally:
@@ -141,14 +143,14 @@ class Job:
             await asyncio.gather(*self._tasks, *self._watching, return_exceptions=True)
             await self.launcher.close()
         name = "job_finished" if outcome.finished else "job_left"
-        level = "error" if outcome.exit_code and not self.report.farewell else "info"
+        level = "error" if outcome.exit_code and not self.report.leave_request else "info"
         summary = f"Exit code {outcome.exit_code}. {outcome.reason}"
         self.emit(
             name,
             level,
             exit_code=outcome.exit_code,
             reason=outcome.reason,
-            run=self.report.ledger.run,
+            run=self.report.record.run,
             summary=summary,
         )
         return outcome
@@ -157,7 +159,7 @@ class Job:
 
     def emit(self, event: str, level: str = "info", /, **fields: Any) -> None:
         where = {name: fields.pop(name, None) for name in ("rank", "step")}
-        generation = fields.pop("generation", max(self.report.ledger.generation, 0))
+        generation = fields.pop("generation", max(self.report.record.generation, 0))
         emitted = self.node.events.emit(
             event, level, fields, job=self.spec.name, generation=generation, **where
         )
@@ -176,12 +178,12 @@ class Job:
         self.update(restart_asked=True)
         self.stop_ranks()
 
-    def leave(self, farewell: Farewell, number: int = signal.SIGTERM) -> None:
+    def leave(self, leave_request: LeaveRequest, number: int = signal.SIGTERM) -> None:
         """Stop the ranks with this signal, and tell the lead why."""
-        if self.report.farewell is None:
-            self.update(farewell=farewell)
+        if self.report.leave_request is None:
+            self.update(leave_request=leave_request)
             self.stop_ranks(number)
-            self._spawn(self._depart(farewell))
+            self._spawn(self._depart(leave_request))
 
     def end(self, outcome: Outcome) -> None:
         if not self.outcome.done():
@@ -194,7 +196,7 @@ class Job:
             self._send(Note(topic, self.report.ran, body))
 
     def tell_nodes(self, topic: str, body: Any = None) -> None:
-        """From the lead, a note for the watchers of every seated node, its own included."""
+        """From the lead, a note for the watchers of every assigned node, its own included."""
         if self.leading is not None:
             self.leading.broadcast(Note(topic, self.report.ran, body))
 
@@ -228,16 +230,16 @@ class Job:
 
     def _obey(self, order: Order) -> None:
         last, self.order = self.order, order
-        if order.verb is Verb.WAIT and order.reason and self.leading is None and order != last:
+        if order.phase is Phase.WAIT and order.reason and self.leading is None and order != last:
             self.emit("waiting", summary=order.reason)
         self.report, move = follow(self.report, order)
-        if order.verb is Verb.FINISH:
+        if order.phase is Phase.FINISH:
             self.end(Outcome(order.exit_code, order.reason, finished=True))
         if order.quarantine is not None:
             self.node.quarantine(order.quarantine)
-        if order.verb is Verb.RUN and self._announced != order.ledger.run:
-            self._announced = order.ledger.run
-            self.emit("job_started", world_size=order.world_size, run=order.ledger.run)
+        if order.phase is Phase.RUN and self._announced != order.record.run:
+            self._announced = order.record.run
+            self.emit("job_started", world_size=order.world_size, run=order.record.run)
         if move is Move.START:
             self.idle.clear()
             self._generation = Generation(self, order, self._store_host)
@@ -245,12 +247,12 @@ class Job:
         elif move is Move.STOP:
             self.stop_ranks()
         elif (
-            order.verb is Verb.RUN
-            and order.seat is None
-            and (last is None or last.seat or last.verb is not Verb.RUN)
+            order.phase is Phase.RUN
+            and order.assignment is None
+            and (last is None or last.assignment or last.phase is not Phase.RUN)
         ):
             self.emit("spare", summary="The job runs without this node, which waits as a spare.")
-        if last is None or (last.verb, last.ledger) != (order.verb, order.ledger):
+        if last is None or (last.phase, last.record) != (order.phase, order.record):
             self.update()
 
     # The job's own tasks
@@ -274,7 +276,7 @@ class Job:
         if self._generation is not None:
             self._generation.stop(number)
 
-    async def _depart(self, farewell: Farewell) -> None:
+    async def _depart(self, leave_request: LeaveRequest) -> None:
         await self.idle.wait()
         # The other nodes' ranks get their time too, and then the lead may end the whole job.
         deadline = (
@@ -282,9 +284,13 @@ class Job:
         )
         while self._send is not None and time.monotonic() < deadline:
             await asyncio.sleep(0.02)
-            if self.order is not None and (self.order.verb is Verb.WAIT or self.order.seat is None):
+            if self.order is not None and (self.order.phase is Phase.WAIT or self.order.assignment is None):
                 break
-        self.end(Outcome(farewell.exit_code, farewell.reason, finished=farewell.kind is Departure.END))
+        self.end(
+            Outcome(
+                leave_request.exit_code, leave_request.reason, finished=leave_request.kind is Departure.END
+            )
+        )
 
     async def _tick(self) -> None:
         rules = self.spec.membership

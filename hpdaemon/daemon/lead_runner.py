@@ -11,8 +11,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ..cluster import ports
-from ..policy.lead import Announce, Lead, Record, Tell
-from ..protocol.cluster import Fault, Message, Note, Report, Seat, Verb
+from ..policy.lead import Announce, Lead, Tell, WriteRoster
+from ..protocol.cluster import Assignment, Fault, Message, Note, Phase, Report
 
 if TYPE_CHECKING:
     from ..cluster.hub import Hub
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 LINGER_S = 3.0
 
 
-class Leading:
+class LeadRunner:
     def __init__(self, job: Job, host: str, listed: tuple[str, ...] | None = None) -> None:
         """`host` is where this node's own ranks find the store."""
         self._job = job
@@ -31,7 +31,7 @@ class Leading:
         self.lead = Lead(
             self._me, str(uuid.uuid4()), job.spec.restart, job.spec.membership, time.monotonic(), listed
         )
-        self.on_record: Callable[[tuple[str, ...]], None] = lambda members: None
+        self.on_roster: Callable[[tuple[str, ...]], None] = lambda members: None
         self._hub: Hub | None = None
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
@@ -69,7 +69,7 @@ class Leading:
         for reserved in self._reserved:
             reserved.close()
         if self._hub is not None:
-            await self._hub.close(LINGER_S if self.lead.order.verb is Verb.FINISH else 0.0)
+            await self._hub.close(LINGER_S if self.lead.order.phase is Phase.FINISH else 0.0)
 
     def tick(self) -> None:
         self._reserve_port()
@@ -86,17 +86,17 @@ class Leading:
         self._act()
 
     def broadcast(self, note: Note) -> None:
-        for node in self.lead.seats:
+        for node in self.lead.assignments:
             self.send(node, note)
 
-    def done_and_gone(self) -> dict[str, Seat]:
+    def done_and_gone(self) -> dict[str, Assignment]:
         """The nodes that have left after all their ranks of the present generation exited with code 0."""
         lead, gone = self.lead, {}
         for node, generation in self._done_in.items():
-            if generation == lead.order.ledger.generation and (seat := lead.seats.get(node)):
+            if generation == lead.order.record.generation and (assignment := lead.assignments.get(node)):
                 report = lead.reports.get(node)
-                if report is None or report.incarnation != seat.incarnation:
-                    gone[node] = seat
+                if report is None or report.incarnation != assignment.incarnation:
+                    gone[node] = assignment
         return gone
 
     def _soon(self, action: Callable[..., None], *arguments: object) -> None:
@@ -121,10 +121,10 @@ class Leading:
         if self._job.leading is not self:
             return
         report, order = self.lead.reports.get(join.node), self.lead.order
-        running = order.ledger.generation if order.verb is Verb.RUN else None
+        running = order.record.generation if order.phase is Phase.RUN else None
         if report is not None and report.succeeded and report.ran == running:
             self._done_in[join.node] = report.ran
-        elif report is not None and report.farewell is None and order.verb is not Verb.FINISH:
+        elif report is not None and report.leave_request is None and order.phase is not Phase.FINISH:
             self._job.emit(
                 "link_lost", "warning", peer=join.name, summary=f"Lost the link to {join.name}: {why}."
             )
@@ -145,9 +145,9 @@ class Leading:
                     self.send(node, order)
                 case Announce(event, level, fields):
                     self._job.emit(event, level, **fields)
-                case Record(members):
-                    self.on_record(members)
-        if actions and self.lead.order.verb is Verb.STOP:
+                case WriteRoster(members):
+                    self.on_roster(members)
+        if actions and self.lead.order.phase is Phase.STOP:
             self._reserve_port()
         if self._timer is not None:
             self._timer.cancel()
@@ -156,14 +156,14 @@ class Leading:
 
     def _reserve_port(self) -> None:
         """Keep a port ready for the next generation's store: another each time, where there is a choice."""
-        meeting, allowed = self._job.spec.rendezvous, self._job.node.settings.store_ports
-        if meeting.backend == "alone" and meeting.port:
-            self.lead.store_port = meeting.port
+        rendezvous, allowed = self._job.spec.rendezvous, self._job.node.settings.store_ports
+        if rendezvous.backend == "alone" and rendezvous.port:
+            self.lead.store_port = rendezvous.port
         if self.lead.store_port:
             return
         choices = sorted(allowed, key=lambda port: port <= self._last_port) if allowed else [0]
         if (reserved := ports.reserve(choices)) is None:
-            if self.lead.order.verb is Verb.WAIT:
+            if self.lead.order.phase is Phase.WAIT:
                 self._complain("waiting", "Waiting for a free port in HPD_STORE_PORTS.")
             return
         self._reserved.append(reserved)

@@ -9,7 +9,7 @@ from socket import gethostname
 from typing import Any
 
 from ..errors import CommandError
-from ..protocol.cluster import EXIT_QUARANTINED, Departure, Farewell, Ledger
+from ..protocol.cluster import EXIT_QUARANTINED, Departure, JobRecord, LeaveRequest
 from ..protocol.events import shorten
 from ..settings import Settings
 from . import control, state_folder
@@ -19,7 +19,7 @@ from .hardware import Hardware
 from .job import Job, Outcome
 from .spec import JobSpec
 from .status import Status
-from .wiring import meet, watchers_for
+from .wiring import find_lead, watchers_for
 
 Command = Callable[[control.Request], Awaitable[control.Request]]
 
@@ -68,16 +68,16 @@ class Node:
             self._change_pending = True
             asyncio.get_running_loop().call_later(0.05, self._tell_listeners)
 
-    def begin(self, spec: JobSpec, ledger: Ledger) -> Awaitable[Outcome]:
+    def begin(self, spec: JobSpec, record: JobRecord) -> Awaitable[Outcome]:
         """Make it this node's job at once. The result runs it, and must be awaited."""
         identity, held = self._identity(spec)
         self.console.job = spec.name
-        self.job = job = Job(self, spec, identity, ledger, held + self.held)
+        self.job = job = Job(self, spec, identity, record, held + self.held)
         job.watchers += watchers_for(job)
 
         async def run() -> Outcome:
             try:
-                return await job.run(meet, self.hardware.before_job())
+                return await job.run(find_lead, self.hardware.before_job())
             finally:
                 for descriptor in held:
                     os.close(descriptor)
@@ -105,7 +105,7 @@ class Node:
                 self.emit("state_not_saved", "error", summary=summary)
             self.status.nudge_neighbours()
         if self.job is not None:
-            self.job.leave(Farewell(Departure.LEAVE, EXIT_QUARANTINED, self.refusal()))
+            self.job.leave(LeaveRequest(Departure.LEAVE, EXIT_QUARANTINED, self.refusal()))
         self.changed()
 
     def release(self, reason: str) -> None:
@@ -137,9 +137,9 @@ class Node:
 
     def _identity(self, spec: JobSpec) -> tuple[str, list[int]]:
         """A name that no other daemon of the job has, and that this one has again after a restart."""
-        meeting = spec.rendezvous
-        if meeting.backend in ("alone", "static"):
-            return f"node-rank-{meeting.node_rank or 0}", []
+        rendezvous = spec.rendezvous
+        if rendezvous.backend in ("alone", "static"):
+            return f"node-rank-{rendezvous.node_rank or 0}", []
         home = zlib.crc32(f"{gethostname()} {self.settings.state_dir}".encode(errors="replace"))
         name = zlib.crc32(self.settings.node.encode())
         folder, slot = self.settings.state_dir / "daemons", 0

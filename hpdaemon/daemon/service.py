@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from ..errors import CommandError
-from ..protocol.cluster import EXIT_QUARANTINED, Departure, Farewell, Ledger
+from ..protocol.cluster import EXIT_QUARANTINED, Departure, JobRecord, LeaveRequest
 from ..settings import Settings
 from ..telemetry import notify
 from . import control, signals, state_folder
@@ -20,7 +20,7 @@ from .node import Node
 from .spec import JobSpec
 
 # The ranks' parent holds the lock until the ranks of a daemon that was killed are gone.
-LOCK_PATIENCE_S = 5.0
+LOCK_TIMEOUT_S = 5.0
 
 
 class Service:
@@ -65,7 +65,7 @@ class Service:
 
     async def _lock(self) -> None:
         folder = self._settings.state_dir
-        deadline = time.monotonic() + LOCK_PATIENCE_S
+        deadline = time.monotonic() + LOCK_TIMEOUT_S
         while (held := state_folder.lock(folder / "daemons" / "serve.lock")) is None:
             if time.monotonic() > deadline:
                 raise CommandError(f"Another `hpdaemon serve` uses {folder}. Stop it, or set HPD_STATE_DIR.")
@@ -92,7 +92,7 @@ class Service:
         self._held_back = False
         if not self._closing.is_set():
             self._running = asyncio.create_task(
-                self._supervise(spec, self._node.begin(spec, self._saved.ledger))
+                self._supervise(spec, self._node.begin(spec, self._saved.record))
             )
             self._running.add_done_callback(lambda task: self._closing.set() if task.exception() else None)
 
@@ -101,7 +101,7 @@ class Service:
         assert job is not None
         job.outcome.add_done_callback(lambda _: self._on_change())
         outcome = await running
-        self._save(replace(self._saved, ledger=job.report.ledger), outcome)
+        self._save(replace(self._saved, record=job.report.record), outcome)
         self._remember(spec, outcome.exit_code, outcome.reason)
         self._held_back = not outcome.finished and outcome.exit_code == EXIT_QUARANTINED
 
@@ -130,7 +130,7 @@ class Service:
         if (job := node.job) is not None:
             ended = job.outcome.done() and not job.outcome.cancelled() and job.outcome.exception() is None
             self._save(
-                replace(self._saved, ledger=job.report.ledger), job.outcome.result() if ended else None
+                replace(self._saved, record=job.report.record), job.outcome.result() if ended else None
             )
         elif self._held_back and node.quarantined is None and self._spec is not None:
             self._start(self._spec)
@@ -141,7 +141,7 @@ class Service:
         self._closing.set()
         if self._node.job is not None:
             reason = f"The daemon on {self._settings.node} was stopped by {number.name}."
-            self._node.job.leave(Farewell(Departure.PAUSE, 128 + number, reason), number)
+            self._node.job.leave(LeaveRequest(Departure.PAUSE, 128 + number, reason), number)
 
     async def _on_start(self, request: control.Request) -> control.Request:
         node = self._node
@@ -153,7 +153,7 @@ class Service:
         if node.quarantined is not None:
             raise CommandError(node.refusal())
         if self._saved.exit_code is not None:
-            self._save(state_folder.SavedJob(self._saved.command, Ledger()))
+            self._save(state_folder.SavedJob(self._saved.command, JobRecord()))
         self._start(self._spec)
         return {"message": f"Starting {self._spec.name}."}
 

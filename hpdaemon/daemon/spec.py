@@ -28,14 +28,14 @@ class JobSpec:
     @property
     def terms(self) -> dict[str, str]:
         """What every node of the job must have been given alike."""
-        meeting, plan = self.rendezvous, "unset"
+        rendezvous, plan = self.rendezvous, "unset"
         if self.plan is not None:
             digest = zlib.crc32(json.dumps(self.plan.to_dict(), sort_keys=True, default=str).encode())
             plan = f"a file with checksum {digest:08x}, for {self.launch.ranks} ranks a node"
         return {
-            "--rdzv-backend": meeting.backend,
-            "--rdzv-id": meeting.id,
-            "--nnodes": f"{meeting.min_nodes}:{meeting.max_nodes}",
+            "--rdzv-backend": rendezvous.backend,
+            "--rdzv-id": rendezvous.id,
+            "--nnodes": f"{rendezvous.min_nodes}:{rendezvous.max_nodes}",
             "--max-restarts": str(self.restart.max_restarts),
             "HPD_JOB (or the script's name)": self.name,
             "HPD_PLAN": plan,

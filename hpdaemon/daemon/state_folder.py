@@ -5,14 +5,14 @@ import fcntl
 import json
 import os
 import time
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter
 
 from ..errors import UsageError
-from ..protocol.cluster import Ledger
+from ..protocol.cluster import JobRecord, Stored
 from ..protocol.events import timestamp
 from ..settings import Settings
 
@@ -89,9 +89,9 @@ def release(folder: Path) -> None:
 
 
 @dataclass(frozen=True)
-class SavedJob:
+class SavedJob(Stored):
     command: str  # a digest: the words may hold a secret
-    ledger: Ledger = field(default_factory=Ledger)
+    record: JobRecord = field(default_factory=JobRecord)
     exit_code: int | None = None  # set once the job has finished
     reason: str = ""
 
@@ -112,7 +112,7 @@ def load_job(folder: Path) -> SavedJob | None:
 
 
 def save_job(folder: Path, job: SavedJob) -> None:
-    _write(folder / JOB, asdict(job))
+    _write(folder / JOB, TypeAdapter(SavedJob).dump_python(job, by_alias=True))
 
 
 def advertise(folder: Path) -> None:

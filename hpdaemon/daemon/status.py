@@ -39,7 +39,7 @@ class Status:
                 "job": None,
                 "generation": None,
             }
-        return {"state": job.state, "job": job.spec.name, "generation": max(job.report.ledger.generation, 0)}
+        return {"state": job.state, "job": job.spec.name, "generation": max(job.report.record.generation, 0)}
 
     def full(self) -> dict[str, Any]:
         node, job = self._node, self._node.job
@@ -47,9 +47,9 @@ class Status:
         status |= {"quarantine": node.quarantined, "last_job": self.last}
         status["broker_problem"] = self._publisher and self._publisher.problem
         if job is not None:
-            status["restarts_used"] = job.report.ledger.restarts_used
+            status["restarts_used"] = job.report.record.restarts_used
             status["max_restarts"] = job.spec.restart.max_restarts
-            status["nodes"] = job.report.ledger.nodes
+            status["nodes"] = job.report.record.nodes
             status["leads"] = job.leading is not None
             status["waiting"] = job.order.reason if job.order else "Waiting for the lead."
             status["ranks"] = [

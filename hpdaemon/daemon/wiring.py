@@ -3,7 +3,7 @@
 import asyncio
 
 from .job import Job
-from .lead_runner import Leading
+from .lead_runner import LeadRunner
 from .watchers.base import Watcher
 from .watchers.exit_barrier import ExitBarrier
 from .watchers.hangs import Hangs
@@ -31,10 +31,10 @@ def watchers_for(job: Job) -> list[Watcher]:
     return watchers
 
 
-async def meet(job: Job) -> None:
-    meeting = job.spec.rendezvous
-    if meeting.backend == "alone":
-        leading = Leading(job, meeting.local_addr or "127.0.0.1")
+async def find_lead(job: Job) -> None:
+    rendezvous = job.spec.rendezvous
+    if rendezvous.backend == "alone":
+        leading = LeadRunner(job, rendezvous.local_addr or "127.0.0.1")
         try:
             await leading.open()
             await asyncio.wait([job.outcome])
@@ -46,8 +46,8 @@ async def meet(job: Job) -> None:
             "HPD_CLUSTER_SECRET is not set, so whoever reaches the lead's port can join or stop the job."
         )
         job.emit("link_unauthenticated", "warning", summary=summary)
-    if meeting.backend == "etcd":
-        from .elastic import meet as find_lead
+    if rendezvous.backend == "etcd":
+        from .elastic import find_lead as find_lead
     else:
-        from .fixed_lead import meet as find_lead
+        from .fixed_lead import find_lead as find_lead
     await find_lead(job)

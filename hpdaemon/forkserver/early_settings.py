@@ -14,14 +14,14 @@ from .preload import Preload
 MAX_FILES = 200
 
 
-def find(words: list[str], preload: Preload) -> str | None:
+def find(argv: list[str], preload: Preload) -> str | None:
     """The end of the sentence "Ranks start cold because ...", or None if nothing stands in the way."""
-    folder = import_folder(words) or os.getcwd()
+    folder = import_folder(argv) or os.getcwd()
     scan = _Scan(folder, preload)
-    if words[0] == "-m":
-        entries = [*_files(folder, words[1]), *_files(folder, f"{words[1]}.__main__")]
+    if argv[0] == "-m":
+        entries = [*_files(folder, argv[1]), *_files(folder, f"{argv[1]}.__main__")]
     else:
-        entries = [os.path.join(words[0], "__main__.py") if os.path.isdir(words[0]) else words[0]]
+        entries = [os.path.join(argv[0], "__main__.py") if os.path.isdir(argv[0]) else argv[0]]
     return next((reason for path in entries for reason in scan.file(path)), None)
 
 

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from .. import bootstrap, runtime
 from ..protocol import rank as shared
 from ..rank import script, startup
-from .hidden_imports import Curtain
+from .hidden_imports import HiddenImports
 from .preload import Preload, reseed
 
 
@@ -39,8 +39,8 @@ def bind(cpus: list[int] | None) -> None:
         os._exit(1)
 
 
-def start_cold(words: list[str], environment: dict[str, str], *, python: bool) -> NoReturn:
-    command = [*bootstrap.command(sys.executable, "rank.startup"), *words] if python else words
+def start_cold(argv: list[str], environment: dict[str, str], *, python: bool) -> NoReturn:
+    command = [*bootstrap.command(sys.executable, "rank.startup"), *argv] if python else argv
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and exec would pass that on
         signal.signal(number, signal.SIG_DFL)
     if callable(signal.getsignal(signal.SIGINT)):  # one that Python has only noted would be lost in exec
@@ -52,13 +52,13 @@ def start_cold(words: list[str], environment: dict[str, str], *, python: bool) -
         os._exit(127 if isinstance(error, FileNotFoundError) else 126)
 
 
-def start_warm(words: list[str], environment: dict[str, str], preload: Preload, curtain: Curtain) -> None:
+def start_warm(argv: list[str], environment: dict[str, str], preload: Preload, hidden: HiddenImports) -> None:
     for name in preload.exported.keys() - environment.keys():
         del os.environ[name]
     os.environ.update({k: v for k, v in environment.items() if os.environ.get(k) != v})
     reseed()
     importlib.invalidate_caches()
-    last_words = startup.install()
+    write_crash_report = startup.install()
     pid, folder = os.getpid(), os.getcwd()
 
     def begin_again_cold(variable: str) -> None:
@@ -73,11 +73,11 @@ def start_warm(words: list[str], environment: dict[str, str], preload: Preload, 
         process.emit("cold_start", "warning", reason=f"the script set {variable}", summary=summary)
         process.flush()
         os.chdir(folder)
-        start_cold(words, environment, python=True)
+        start_cold(argv, environment, python=True)
 
     def ended(error: BaseException | None) -> None:
-        curtain.lift()  # torch's own atexit handlers expect to find it
-        last_words(error)
+        hidden.reveal()  # torch's own atexit handlers expect to find it
+        write_crash_report(error)
 
-    curtain.draw(begin_again_cold)
-    script.run(words, ended)
+    hidden.hide(begin_again_cold)
+    script.run(argv, ended)

@@ -15,8 +15,8 @@ from typing import Any
 from .preload import Preload
 
 
-class Curtain:
-    """Build it in the parent, and `draw` it in the rank."""
+class HiddenImports:
+    """Build it in the parent, and `hide` it in the rank."""
 
     def __init__(self, preload: Preload) -> None:
         self._preload = preload
@@ -27,7 +27,7 @@ class Curtain:
         self._environment: dict[str, str] = {}
         self._too_late: Callable[[str], None] | None = None
 
-    def draw(self, too_late: Callable[[str], None]) -> None:
+    def hide(self, too_late: Callable[[str], None]) -> None:
         """`too_late` is called with a variable's name if the script sets one that an import has read."""
         self._too_late = too_late
         self._environment = dict(os.environ)
@@ -36,7 +36,7 @@ class Curtain:
         self._hidden = {name: sys.modules.pop(name) for name in (*self._names, *late) if name in sys.modules}
         sys.meta_path.insert(0, self)
 
-    def lift(self) -> None:
+    def reveal(self) -> None:
         self._too_late = None
         sys.modules.update(self._hidden)
         self._hidden = {}
@@ -48,10 +48,10 @@ class Curtain:
     ) -> ModuleSpec | None:
         spec = copy.copy(getattr(self._hidden.get(name), "__spec__", None))
         if spec is not None:
-            spec.loader = _Loader(spec.loader, self._reveal)
+            spec.loader = _Loader(spec.loader, self._on_import)
         return spec
 
-    def _reveal(self, name: str) -> None:
+    def _on_import(self, name: str) -> None:
         changed = {key for key, _ in self._environment.items() ^ os.environ.items()}
         late = sorted(filter(self._preload.reads, changed))
         if late and self._too_late is not None:
@@ -60,7 +60,7 @@ class Curtain:
             for key in [key for key in self._hidden if key.partition(".")[0] == "numpy"]:
                 sys.modules[key] = self._hidden.pop(key)
             return
-        self.lift()
+        self.reveal()
         for key, value in self._preload.exported.items():
             os.environ.setdefault(key, value)
 
@@ -68,13 +68,13 @@ class Curtain:
 class _Loader:
     def __init__(self, real: Any, reveal: Callable[[str], None]) -> None:
         self._real = real
-        self._reveal = reveal
+        self._on_import = reveal
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, placeholder: ModuleType) -> None:
-        self._reveal(placeholder.__name__)  # `import` returns whatever is in sys.modules by then
+        self._on_import(placeholder.__name__)  # `import` returns whatever is in sys.modules by then
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)

@@ -21,7 +21,7 @@ from .. import processes
 from ..protocol import rank as shared
 from ..rank import script
 from . import early_settings, fork
-from .hidden_imports import Curtain
+from .hidden_imports import HiddenImports
 from .preload import Preload, UnsafeToFork
 
 # Slurm and `pkill` signal every process of a job. Those are for the ranks and the daemon to act on.
@@ -82,7 +82,7 @@ class _Parent:
             return None
         if read := [name for name in variables if name in self._preload.read_by_others]:
             return f"a preloaded module reads {read[0]} as it is imported, and each rank has its own"
-        return early_settings.find(self._setup["words"], self._preload)
+        return early_settings.find(self._setup["argv"], self._preload)
 
     def _fork(self, pipes: list[int]) -> bool:
         parent = os.getpid()
@@ -126,8 +126,8 @@ class _Parent:
             self._swept |= fresh
 
     def _abandon(self) -> None:
-        for number, patience in ((signal.SIGTERM, self._setup["grace"]), (signal.SIGKILL, 60)):
-            self._sweep, deadline = number, time.monotonic() + patience
+        for number, timeout_s in ((signal.SIGTERM, self._setup["grace"]), (signal.SIGKILL, 60)):
+            self._sweep, deadline = number, time.monotonic() + timeout_s
             self._swept.clear()
             while self._sweep and time.monotonic() < deadline:
                 self._reap()
@@ -159,20 +159,20 @@ def _receive(link: socket.socket) -> tuple[Message | None, list[int]]:
 def main() -> None:
     """Arguments: the socket's descriptor, the setup, and the script's words, which `ps` then shows."""
     link = socket.socket(fileno=int(sys.argv[1]))
-    setup = json.loads(sys.argv[2]) | {"words": sys.argv[3:]}
+    setup = json.loads(sys.argv[2]) | {"argv": sys.argv[3:]}
     environment = dict(os.environ)
     processes.adopt_orphans()
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, setup["file_limit"])
-    preload = curtain = None
+    preload = hidden = None
     if setup["preload"] is not None:
-        script.prepare_path(setup["words"])
+        script.prepare_path(setup["argv"])
         try:
             preload = Preload(setup["preload"])
         except UnsafeToFork as unsafe:
             _send(link, unsafe=str(unsafe)[:2000])
             os._exit(0)
-        curtain = Curtain(preload)
+        hidden = HiddenImports(preload)
     parent = _Parent(link, setup, preload)
     _send(link, unsafe=None)
 
@@ -180,6 +180,6 @@ def main() -> None:
     fork.redirect(order, pipes)
     fork.bind(order["cpus"])
     environment |= order["environment"]
-    if preload is None or curtain is None or order["cold"]:
-        fork.start_cold(order["words"], environment, python=setup["python"])
-    fork.start_warm(order["words"], environment, preload, curtain)
+    if preload is None or hidden is None or order["cold"]:
+        fork.start_cold(order["argv"], environment, python=setup["python"])
+    fork.start_warm(order["argv"], environment, preload, hidden)

@@ -14,7 +14,7 @@ from ..protocol.events import shorten
 MAX_FILE_BYTES = 2**20
 
 
-class LastWords(NamedTuple):
+class CrashReport(NamedTuple):
     exit_code: int | None = None
     errors: tuple[str, ...] = ()
     traceback: str = ""
@@ -28,20 +28,20 @@ def _text(path: str) -> str:
         return ""
 
 
-def last_words(page_path: str, error_file: str | None) -> LastWords:
-    """From our own note, else from the `error.json` of torch's `@record`, else from faulthandler."""
+def read_crash_report(page_path: str, error_file: str | None) -> CrashReport:
+    """From our own note, else from the `error.json` of torch's `@recorded`, else from faulthandler."""
     with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
         note = json.loads(_text(page_path + shared.FAILURE_SUFFIX))
         errors = tuple(shorten(str(error), 2000) or "?" for error in note["errors"][:8])
-        return LastWords(int(note["exit_code"]), errors, shorten(str(note["traceback"])))
+        return CrashReport(int(note["exit_code"]), errors, shorten(str(note["traceback"])))
     with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
-        record: Any = json.loads(_text(error_file or os.devnull))["message"]
-        error = shorten(str(record["message"]), 2000) or "?"
-        return LastWords(1, (error,), shorten(str(record["extraInfo"]["py_callstack"])))
+        recorded: Any = json.loads(_text(error_file or os.devnull))["message"]
+        error = shorten(str(recorded["message"]), 2000) or "?"
+        return CrashReport(1, (error,), shorten(str(recorded["extraInfo"]["py_callstack"])))
     stacks = re.split(
         r"\n(?:Extension modules|Current thread's C stack)", _text(page_path + shared.FATAL_SUFFIX)
     )[0]
-    return LastWords(traceback=shorten(re.sub(r'  File ".*/hpdaemon/.*\n', "", stacks).strip()))
+    return CrashReport(traceback=shorten(re.sub(r'  File ".*/hpdaemon/.*\n', "", stacks).strip()))
 
 
 class OomCounter:

@@ -58,6 +58,6 @@ def devices_variable(environment: Mapping[str, str]) -> str:
     return "HIP_VISIBLE_DEVICES" if environment.get("HIP_VISIBLE_DEVICES") else "CUDA_VISIBLE_DEVICES"
 
 
-def rank_words(spec: LaunchSpec, local_rank: int) -> list[str]:
+def rank_argv(spec: LaunchSpec, local_rank: int) -> list[str]:
     """Unlike torchrun's, this leaves `$$` as it is."""
-    return [re.sub(r"\$(\{local_rank\}|local_rank\b)", str(local_rank), word) for word in spec.words]
+    return [re.sub(r"\$(\{local_rank\}|local_rank\b)", str(local_rank), word) for word in spec.argv]

@@ -21,7 +21,7 @@ class ParentLost(Exception):
 
 class Parent:
     def __init__(
-        self, python: str, setup: Message, words: Sequence[str], environment: Mapping[str, str]
+        self, python: str, setup: Message, argv: Sequence[str], environment: Mapping[str, str]
     ) -> None:
         #: Called with a rank's pid, its exit code and the monotonic time.
         self.on_exit: Callable[[int, int, float], None] = lambda pid, code, at: None
@@ -37,7 +37,7 @@ class Parent:
                     *bootstrap.command(python, "forkserver.server"),
                     str(theirs.fileno()),
                     json.dumps(setup),
-                    *words,
+                    *argv,
                 ],
                 env=environment,
                 pass_fds=[theirs.fileno(), *setup["held"]],

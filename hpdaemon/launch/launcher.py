@@ -116,7 +116,7 @@ class Launcher:
         python = self.spec.python or sys.executable
         try:
             with numa.parent_binding(self.spec.cpus):
-                return Parent(python, setup, self.spec.words, self.environment)
+                return Parent(python, setup, self.spec.argv, self.environment)
         except OSError as error:
             raise CommandError(f"{python} cannot be run: {error.strerror}.") from None
 

@@ -12,7 +12,7 @@ READ_BYTES = 64 * 1024
 # Output within this rate is a rank's own business. Past it, it is the first to go when the console is behind.
 FAIR_BYTES_PER_S = 64 * 1024
 TAIL_EVERY_S = 0.1
-TAIL_PATIENCE_S = 2.0
+TAIL_TIMEOUT_S = 2.0
 
 #: Takes whole lines, and whether they are within the rank's fair rate.
 Show = Callable[[list[bytes], bool], None]
@@ -100,7 +100,7 @@ class Tail:
         while True:
             complete = self._complete.is_set()
             if self._congested():
-                if complete and time.monotonic() - moved_at > TAIL_PATIENCE_S:
+                if complete and time.monotonic() - moved_at > TAIL_TIMEOUT_S:
                     return
                 await asyncio.sleep(0.01)
                 continue

@@ -7,7 +7,7 @@ import time
 
 from ..protocol import progress
 from ..protocol import rank as shared
-from ..protocol.progress import Pulse
+from ..protocol.progress import Progress
 from .ranks import Rank, Ranks
 
 # A longer gap between two readings means that the daemon was suspended, and perhaps its ranks with it.
@@ -18,8 +18,8 @@ ROUND_ALLOWANCE_S = 600.0
 _SIGNS = (shared.STEP_AT, shared.FAILED_AT, progress.ACTIVE_AT, progress.ALLOWANCE_AT)
 
 
-class Progress:
-    """Call `pulse` several times a second: only the time in which that is done counts."""
+class ProgressReader:
+    """Call `read` several times a second: only the time in which that is done counts."""
 
     def __init__(self, ranks: Ranks, *, seen: bool) -> None:
         self.ranks = ranks
@@ -34,13 +34,13 @@ class Progress:
         pages = (rank.page for rank in self.ranks.all)
         return self._seen_before or any(page[shared.STEP_AT] or page[progress.SEEN_ACTIVE] for page in pages)
 
-    def pulse(self) -> Pulse:
+    def read(self) -> Progress:
         self._update()
         ranks = self.ranks.all
         living = [rank for rank in ranks if rank.alive]
         timeouts = {rank: ms / 1000 for rank in living if (ms := rank.page[progress.GROUP_TIMEOUT_MS])}
         allowed_s, allowed_for = max(map(_allowance, living), default=(0.0, ""))
-        return Pulse(
+        return Progress(
             idle_s=min(self.idle_s.values()),
             seen=self.seen,
             stepped=any(rank.page[shared.STEP_AT] for rank in ranks),

@@ -17,14 +17,14 @@ from ..policy.restart import PRESUMED_PROGRESS_S
 from ..protocol import progress
 from ..protocol import rank as shared
 from ..protocol.cluster import EXIT_FAILED, Certainty, Fault
-from .crash_report import LastWords, OomCounter, last_words
-from .environment import rank_environment, rank_words
+from .crash_report import CrashReport, OomCounter, read_crash_report
+from .environment import rank_argv, rank_environment
 from .forkserver_client import Parent, ParentLost
 from .launcher import Launcher
 from .spec import Placement
 
 # A rank that has failed by itself gets this long to print its traceback and flush before it is signalled.
-LAST_WORDS_S = 2.0
+CRASH_OUTPUT_S = 2.0
 # What outlives SIGKILL for this long is stuck in the kernel, most likely in a driver.
 UNKILLABLE_S = 120.0
 
@@ -54,13 +54,13 @@ class Rank:
         failed_at = self.page[shared.FAILED_AT] / 1e9
         at = failed_at or (not self.code and self.page[shared.RETURNED_AT] / 1e9) or self.exited_at
         recorded = self.error_file if self.code and self.code > 0 else None
-        words = last_words(self.page_path, recorded) if failed_at or self.code else LastWords()
+        crash = read_crash_report(self.page_path, recorded) if failed_at or self.code else CrashReport()
         since = self.page[progress.BLOCKED_SINCE]
         blocked_s = self.exited_at - since / 1e9 if since > self.page[shared.STEP_AT] else 0.0
         timeout_s = self.page[progress.GROUP_TIMEOUT_MS] / 1000 or math.inf
         signals = frozenset(self.our_signals)
         return blame.Ending(
-            self.rank, self.code, at, *words, self.signalled_at, signals, blocked_s, timeout_s
+            self.rank, self.code, at, *crash, self.signalled_at, signals, blocked_s, timeout_s
         )
 
 
@@ -153,8 +153,8 @@ class Ranks:
                 rank.error_file = route.folder and os.path.join(route.folder, "error.json")
                 environment["TORCHELASTIC_ERROR_FILE"] = rank.error_file or ""
                 environment[shared.PAGE_VARIABLE] = rank.page_path
-                words = rank_words(launcher.spec, rank.local_rank)
-                order = {"words": words, "environment": environment, "folder": route.folder}
+                argv = rank_argv(launcher.spec, rank.local_rank)
+                order = {"argv": argv, "environment": environment, "folder": route.folder}
                 cpus = sorted(launcher.spec.cpus[rank.local_rank]) if launcher.spec.cpus else None
                 parent.send(route.pipes, do="fork", cold=not warm, outputs=route.targets, cpus=cpus, **order)
                 for descriptor in route.pipes:
@@ -210,7 +210,7 @@ class Ranks:
         failing = [rank for rank in self.all if blame.certainty(rank.ending()) not in (None, Certainty.ECHO)]
         self._signal([rank for rank in self.all if rank not in failing], number)
         self._later(
-            min(LAST_WORDS_S, self._launcher.spec.shutdown_timeout_s / 2), self._signal, failing, number
+            min(CRASH_OUTPUT_S, self._launcher.spec.shutdown_timeout_s / 2), self._signal, failing, number
         )
 
     def excuse(self, number: int) -> None:

@@ -24,7 +24,7 @@ class OutputSpec:
 
 @dataclass(frozen=True)
 class LaunchSpec:
-    words: tuple[str, ...]  # `SCRIPT ARGS`, `-m MODULE ARGS`, or with no Python `PROGRAM ARGS`
+    argv: tuple[str, ...]  # `SCRIPT ARGS`, `-m MODULE ARGS`, or with no Python `PROGRAM ARGS`
     python: str | None
     ranks: int
     run_id: str

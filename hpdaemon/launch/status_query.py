@@ -1,4 +1,4 @@
-"""Find out where a rank stands: from its witness, from the kernel, and failing the first, from a signal."""
+"""Find out what a rank is doing: from its monitor thread or else a signal, and from the kernel."""
 
 import asyncio
 import contextlib
@@ -14,17 +14,17 @@ from ..policy import blame
 from ..protocol import progress
 from ..protocol import rank as shared
 from ..protocol.cluster import Certainty
-from ..protocol.rank_status import Condition, Frame, Testimony, Worker
+from ..protocol.rank_status import Condition, Frame, RankStatus, Worker
 from .ranks import Rank
 
-PATIENCE_S = 3.0
-# A witness that has not run for this long is kept from it, and is not merely slow.
+TIMEOUT_S = 3.0
+# A monitor thread that has not run for this long is kept from it, and is not merely slow.
 SILENT_S = 1.0
 MAX_ANSWER_BYTES = 4 * 2**20
 _POLL_S = 0.05
-_DUMP_PATIENCE_S = 0.4
+_DUMP_TIMEOUT_S = 0.4
 
-_TESTIMONY = TypeAdapter(Testimony)
+_STATUS = TypeAdapter(RankStatus)
 _CONDITIONS = {
     "R": Condition.RUNNING,
     "S": Condition.ASLEEP,
@@ -36,18 +36,18 @@ _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _OURS = re.compile(r"/hpdaemon/(compat/|forkserver/|loggers/|rank/|runtime/|snapshots/|bootstrap\.py)")
 
 
-async def interview(rank: Rank, *, last: bool) -> Testimony:
+async def query_status(rank: Rank, *, last: bool) -> RankStatus:
     """`last`: the rank is about to be ended, so a signal may interrupt its DataLoader worker."""
-    testimony = Testimony(rank.rank)
+    status = RankStatus(rank.rank)
     if rank.pid is not None and rank.alive:
-        testimony = await _examine(rank, rank.pid, last)
+        status = await _examine(rank, rank.pid, last)
     if rank.code is not None:
-        testimony = Testimony(rank.rank, condition=Condition.EXITED, exit_code=rank.code)
+        status = RankStatus(rank.rank, condition=Condition.EXITED, exit_code=rank.code)
     error, ending = None, rank.ending()
     if rank.page[shared.FAILED_AT]:
         error = ending.errors[0].splitlines()[0][:300] if ending.errors else f"exit code {ending.own_code}"
     return replace(
-        testimony,
+        status,
         rank=rank.rank,
         pid=rank.pid,
         step=rank.page[shared.STEP],
@@ -61,18 +61,18 @@ def condition(pid: int) -> Condition:
     return _CONDITIONS.get(_status(pid, "State")[:1], Condition.UNKNOWN)
 
 
-async def _examine(rank: Rank, pid: int, last: bool) -> Testimony:
-    found = Testimony(rank.rank, condition=condition(pid))  # before our questions wake it
-    witness = rank.page[progress.WITNESS_THREAD]
-    if found.condition is Condition.STOPPED or not witness:
+async def _examine(rank: Rank, pid: int, last: bool) -> RankStatus:
+    found = RankStatus(rank.rank, condition=condition(pid))  # before our questions wake it
+    monitor = rank.page[progress.MONITOR_THREAD]
+    if found.condition is Condition.STOPPED or not monitor:
         return found
     try:
         answer = await _ask(rank)
     except (OSError, ValueError):  # a timeout too
         return found
     if answer is None:
-        # To the witness's own thread: in the main one, the signal could cut a system call short.
-        stack = await _dump(rank, pid, witness)
+        # To the monitor thread's own thread: in the main one, the signal could cut a system call short.
+        stack = await _dump(rank, pid, monitor)
         held = stack and found.condition is not Condition.IN_KERNEL
         return replace(found, stack=stack, condition=Condition.HOLDS_GIL if held else found.condition)
     worker = answer.worker and await _examine_worker(rank, answer.worker, last)
@@ -86,16 +86,16 @@ async def _examine_worker(rank: Rank, worker: Worker, last: bool) -> Worker:
     return replace(worker, condition=found, stack=stack)
 
 
-async def _ask(rank: Rank) -> Testimony | None:
-    """None if the witness cannot run."""
-    async with asyncio.timeout(PATIENCE_S):
-        path = rank.page_path + progress.WITNESS_SUFFIX
+async def _ask(rank: Rank) -> RankStatus | None:
+    """None if the monitor thread cannot run."""
+    async with asyncio.timeout(TIMEOUT_S):
+        path = rank.page_path + progress.MONITOR_SUFFIX
         reader, writer = await asyncio.open_unix_connection(path, limit=MAX_ANSWER_BYTES)
         with contextlib.closing(writer):
             while not await _acknowledged(reader):
-                if time.monotonic() - rank.page[progress.WITNESS_AT] / 1e9 >= SILENT_S:
+                if time.monotonic() - rank.page[progress.MONITOR_AT] / 1e9 >= SILENT_S:
                     return None
-            return _TESTIMONY.validate_json(await reader.readline())
+            return _STATUS.validate_json(await reader.readline())
 
 
 async def _acknowledged(reader: asyncio.StreamReader) -> bool:
@@ -117,7 +117,7 @@ async def _dump(rank: Rank, pid: int, thread: int) -> tuple[Frame, ...]:
         path = rank.page_path + progress.STACKS_SUFFIX
         os.truncate(path, 0)
         ctypes.CDLL(None).tgkill(pid, thread, progress.STACKS_SIGNAL)
-        for _ in range(round(_DUMP_PATIENCE_S / _POLL_S)):
+        for _ in range(round(_DUMP_TIMEOUT_S / _POLL_S)):
             await asyncio.sleep(_POLL_S)
             text, before = _read(path), text
             if text and text == before:

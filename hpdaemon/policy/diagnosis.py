@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from ..protocol.rank_status import TRANSFERS, Call, Condition, Testimony
+from ..protocol.rank_status import TRANSFERS, Call, Condition, RankStatus
 from . import waiting
 from .hang_report import doing, names, place, verb
 from .membership import spans
@@ -43,9 +43,9 @@ class Diagnosis:
         return replace(self, findings=(finding,)) if self.undetermined and finding.culprits else self
 
 
-def diagnose(testimonies: Collection[Testimony], world_size: int, usual_s: float) -> Diagnosis:
+def diagnose(statuses: Collection[RankStatus], world_size: int, usual_s: float) -> Diagnosis:
     """`usual_s`: a rank may be idle for this long in a healthy job."""
-    ranks = {rank.rank: rank for rank in sorted(testimonies, key=lambda rank: rank.rank)}
+    ranks = {rank.rank: rank for rank in sorted(statuses, key=lambda rank: rank.rank)}
     missing = tuple(rank for rank in range(world_size) if rank not in ranks)
     idle = [rank.idle_s for rank in ranks.values() if rank.exit_code is None] or [0.0]
     stalled = min(idle) >= usual_s
@@ -67,7 +67,7 @@ def diagnose(testimonies: Collection[Testimony], world_size: int, usual_s: float
     return Diagnosis(tuple(findings), ranks, missing, gist)
 
 
-def _is_unable(rank: Testimony) -> bool:
+def _is_unable(rank: RankStatus) -> bool:
     return rank.condition is Condition.STOPPED or (rank.error is not None and not rank.echo)
 
 
@@ -84,12 +84,12 @@ def _absent(ranks: Testimonies, waits: list[Wait]) -> Iterator[Finding]:
     yield from _alike([rank for rank in absent if not waiting.may_wait_for_others(rank, ranks)], waits, _kind)
 
 
-def _kind(rank: Testimony) -> str:
+def _kind(rank: RankStatus) -> str:
     return "left_early" if waiting.is_done(rank) else "data_loader" if rank.worker else "stuck"
 
 
 def _alike(
-    culprits: list[Testimony], waits: list[Wait], kind: Callable[[Testimony], str]
+    culprits: list[RankStatus], waits: list[Wait], kind: Callable[[RankStatus], str]
 ) -> Iterator[Finding]:
     """One finding for all the culprits that do the same."""
     sets: dict[tuple[str, str], list[int]] = {}
@@ -222,7 +222,7 @@ def _otherwise(ranks: Testimonies, waits: list[Wait], missing: tuple[int, ...]) 
     return _undetermined(f"It is not recorded whom {names(numbers)} {verb('wait', len(numbers))} for")
 
 
-def _is_elsewhere(rank: Testimony) -> bool:
+def _is_elsewhere(rank: RankStatus) -> bool:
     """Whether it is sure not to be in a call of its own that is not recorded."""
     return rank.answered and not rank.may_wait and all(group.backend == "gloo" for group in rank.groups)
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from enum import Enum, auto
 
-from ..protocol.cluster import Activity, Order, Report, Verb
+from ..protocol.cluster import Activity, Order, Phase, Report
 
 
 class Move(Enum):
@@ -14,28 +14,32 @@ class Move(Enum):
 
 def is_stale(order: Order, last: Order | None) -> bool:
     """Whether the same lead has since said something else."""
-    if last is None or last.ledger.run != order.ledger.run:
+    if last is None or last.record.run != order.record.run:
         return False
-    return (order.ledger.generation, order.verb) < (last.ledger.generation, last.verb)
+    return (order.record.generation, order.phase) < (last.record.generation, last.phase)
 
 
 def follow(report: Report, order: Order) -> tuple[Report, Move]:
-    seated = order.seat is not None and order.seat.incarnation == report.incarnation
-    to_run = order.verb is Verb.RUN and seated
-    same_run = order.ledger.run == report.ledger.run
+    assigned = order.assignment is not None and order.assignment.incarnation == report.incarnation
+    to_run = order.phase is Phase.RUN and assigned
+    same_run = order.record.run == report.record.run
     if report.activity in (Activity.RUNNING, Activity.STOPPING):
-        if same_run and order.ledger.age > report.ledger.age:
-            report = replace(report, ledger=order.ledger)
-        goes_on = to_run and same_run and order.ledger.generation == report.ran
+        if same_run and order.record.age > report.record.age:
+            report = replace(report, record=order.record)
+        goes_on = to_run and same_run and order.record.generation == report.ran
         return report, Move.NOTHING if goes_on or report.activity is Activity.STOPPING else Move.STOP
-    if order.ledger.generation < 0:
+    if order.record.generation < 0:
         return report, Move.NOTHING  # a new lead that has yet to hear of the job
     if not same_run:
-        report = replace(report, ledger=order.ledger, ran=-1, position=None, fault=None, succeeded=False)
-    elif order.ledger.age > report.ledger.age:
-        report = replace(report, ledger=order.ledger)
-    fresh = order.ledger.generation > report.ran
-    if order.seat is None or not (to_run and fresh and report.activity is Activity.READY) or report.farewell:
+        report = replace(report, record=order.record, ran=-1, position=None, fault=None, succeeded=False)
+    elif order.record.age > report.record.age:
+        report = replace(report, record=order.record)
+    fresh = order.record.generation > report.ran
+    if (
+        order.assignment is None
+        or not (to_run and fresh and report.activity is Activity.READY)
+        or report.leave_request
+    ):
         return report, Move.NOTHING
     started = Report(
         report.node,
@@ -44,9 +48,9 @@ def follow(report: Report, order: Order) -> tuple[Report, Move]:
         report.ranks,
         report.given_position,
         report.serial,
-        order.ledger,
+        order.record,
         Activity.RUNNING,
-        ran=order.ledger.generation,
-        position=order.seat.position,
+        ran=order.record.generation,
+        position=order.assignment.position,
     )
     return started, Move.START

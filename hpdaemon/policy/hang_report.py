@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from posixpath import basename
 
-from ..protocol.rank_status import Condition, Frame, Testimony
+from ..protocol.rank_status import Condition, Frame, RankStatus
 from . import waiting
 from .membership import spans
 
@@ -44,13 +44,13 @@ def place(stack: Sequence[Frame]) -> str:
     return f" at {basename(frame.file)}:{frame.line}" if frame else ""
 
 
-def doing(rank: Testimony, count: int = 1) -> str:
+def doing(rank: RankStatus, count: int = 1) -> str:
     """What follows "rank 7", or with a `count` "ranks 0-6"."""
     first, _, rest = _doing(rank).partition(" ")
     return f"{first if count == 1 else _PLURALS[first]} {rest}"
 
 
-def _doing(rank: Testimony) -> str:
+def _doing(rank: RankStatus) -> str:
     if rank.exit_code is not None:
         return f"has exited with code {rank.exit_code}"
     if rank.error is not None:
@@ -66,9 +66,9 @@ def _doing(rank: Testimony) -> str:
     return state + place(rank.stack) + ", having left its process group" * rank.left
 
 
-def sets(ranks: waiting.Testimonies, culprits: Collection[int]) -> list[list[Testimony]]:
+def sets(ranks: waiting.Testimonies, culprits: Collection[int]) -> list[list[RankStatus]]:
     """The ranks with equal stacks: culprits first, then the smallest sets, which tell the most."""
-    alike: dict[object, list[Testimony]] = {}
+    alike: dict[object, list[RankStatus]] = {}
     accused = set(culprits)
     for rank in ranks.values():
         alike.setdefault((rank.rank in accused, doing(rank), rank.stack), []).append(rank)
@@ -79,7 +79,7 @@ def report(ranks: waiting.Testimonies, culprits: Collection[int], missing: Colle
     return "\n".join(_lines(sets(ranks, culprits), missing))
 
 
-def _lines(alike: list[list[Testimony]], missing: Collection[int]) -> Iterator[str]:
+def _lines(alike: list[list[RankStatus]], missing: Collection[int]) -> Iterator[str]:
     for members in alike[:MAX_SETS]:
         first, steps = members[0], spans({rank.step for rank in members}, most=2)
         yield f"{names([rank.rank for rank in members])} {doing(first, len(members))} (step {steps})"

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..protocol.cluster import EXIT_FAILED, Certainty, Fault, Ledger, Report, Seat
+from ..protocol.cluster import EXIT_FAILED, Assignment, Certainty, Fault, JobRecord, Report
 from ..protocol.events import MAX_ITEMS
 from .blame import left_early
 from .membership import spans
@@ -13,7 +13,7 @@ from .membership import spans
 def root_cause(
     failed: Sequence[Report],
     succeeded: Sequence[str],
-    seats: Mapping[str, Seat],
+    assignments: Mapping[str, Assignment],
     lost: Collection[str],
     names: Mapping[str, str],
     suspected: Fault | None = None,
@@ -29,14 +29,14 @@ def root_cause(
             evidence = {**suspected.evidence, "aborted": best.evidence}
             return replace(suspected, summary=f"{suspected.summary} {best.summary}", evidence=evidence)
         if len(succeeded) == 1:  # with several, it may as well be the others who made a call too many
-            return left_early(_ranks(seats[succeeded[0]]), best)
+            return left_early(_ranks(assignments[succeeded[0]]), best)
         return replace(best, summary=f"{best.summary} Which rank is at fault cannot be told.")
-    ranks = [rank for node in lost for rank in _ranks(seats[node])]
+    ranks = [rank for node in lost for rank in _ranks(assignments[node])]
     return _node_lost(sorted(names[node] for node in lost), sorted(ranks), "stopped answering")
 
 
-def lead_lost(ledger: Ledger) -> Fault:
-    return _node_lost([ledger.lead_name], range(ledger.lead_ranks), "lost its daemon, which led the job")
+def lead_lost(record: JobRecord) -> Fault:
+    return _node_lost([record.lead_name], range(record.lead_ranks), "lost its daemon, which led the job")
 
 
 def _node_lost(names: Sequence[str], ranks: Sequence[int], how: str) -> Fault:
@@ -45,13 +45,13 @@ def _node_lost(names: Sequence[str], ranks: Sequence[int], how: str) -> Fault:
     return Fault("node_lost", tuple(ranks), summary, EXIT_FAILED, Certainty.ORIGINAL, evidence)
 
 
-def _ranks(seat: Seat) -> range:
-    return range(seat.first_rank, seat.first_rank + seat.ranks)
+def _ranks(assignment: Assignment) -> range:
+    return range(assignment.first_rank, assignment.first_rank + assignment.ranks)
 
 
-def nodes_of(ranks: Collection[int], seats: Mapping[str, Seat]) -> list[str]:
+def nodes_of(ranks: Collection[int], assignments: Mapping[str, Assignment]) -> list[str]:
     wanted = set(ranks)
-    return [node for node, seat in seats.items() if not wanted.isdisjoint(_ranks(seat))]
+    return [node for node, assignment in assignments.items() if not wanted.isdisjoint(_ranks(assignment))]
 
 
 def fields(fault: Fault, nodes: Sequence[str], action: str, *, many_nodes: bool) -> dict[str, Any]:

@@ -16,17 +16,17 @@ from ..protocol.cluster import (
     EXIT_FAILED,
     EXIT_QUARANTINED,
     Activity,
+    Assignment,
     Certainty,
     Departure,
     Fault,
-    Ledger,
+    JobRecord,
     Order,
+    Phase,
     Report,
-    Seat,
-    Verb,
 )
 from . import incident
-from .membership import MembershipRules, assign_seats, line_up, spans
+from .membership import MembershipRules, assign_ranks, line_up, spans
 from .restart import RestartRules, after_fault
 
 # A rank that fails in `finally: destroy_process_group()` lets its peers fail first. Signalling it at once
@@ -49,13 +49,13 @@ class Announce:
 
 
 @dataclass(frozen=True)
-class Record:
+class WriteRoster:
     """Write these members to etcd, then call `recorded`."""
 
     members: tuple[str, ...]
 
 
-Action = Tell | Announce | Record
+Action = Tell | Announce | WriteRoster
 
 
 class Lead:
@@ -70,11 +70,11 @@ class Lead:
     ) -> None:
         """`run` names the job if no node knows of one. `listed` is the roster's members, if there is one."""
         self.actions: list[Action] = []
-        self.order = Order(Verb.WAIT, Ledger(run))
+        self.order = Order(Phase.WAIT, JobRecord(run))
         #: For the next generation's store. The daemon keeps it fresh; 0 holds the start back.
         self.store_port = 0
         self.reports: dict[str, Report] = {}
-        self.seats: dict[str, Seat] = {}
+        self.assignments: dict[str, Assignment] = {}
         self._me = me
         self._names: dict[str, str] = {}
         self._restart = restart
@@ -82,8 +82,8 @@ class Lead:
         self._listed = None if listed is None else frozenset(listed)  # everyone whom etcd may list
         self._recording: tuple[str, ...] | None = None
         self._ready: dict[str, float] = {}  # since when
-        self._lost: dict[str, float] = {}  # seated nodes, since when
-        self._final: dict[str, Report] = {}  # each seated node's last word on this generation
+        self._lost: dict[str, float] = {}  # assigned nodes, since when
+        self._final: dict[str, Report] = {}  # each assigned node's last word on this generation
         self._awaited: set[str] = set()
         self._first_faults: dict[str, None] = {}  # nodes, in the order in which we heard
         self._declared: Fault | None = None
@@ -98,8 +98,8 @@ class Lead:
         self._settle_at = self._enough_since = inf
 
     @property
-    def _ledger(self) -> Ledger:
-        return self.order.ledger
+    def _record(self) -> JobRecord:
+        return self.order.record
 
     # Inputs
 
@@ -111,17 +111,21 @@ class Lead:
         before = self.order
         if self._barred.get(node, (report.incarnation,))[0] != report.incarnation:
             del self._barred[node]  # a quarantined daemon does not join, so it has been released
-        if report.activity is Activity.READY and not report.farewell and node not in self._barred:
+        if report.activity is Activity.READY and not report.leave_request and node not in self._barred:
             self._ready.setdefault(node, now)
         else:
             self._ready.pop(node, None)
-        if self.order.verb is Verb.WAIT and report.ledger.age > self._ledger.age:
-            self._inherit(report.ledger, now)
-        if report.farewell and report.farewell.kind is Departure.END and self.order.verb is Verb.RUN:
+        if self.order.phase is Phase.WAIT and report.record.age > self._record.age:
+            self._inherit(report.record, now)
+        if (
+            report.leave_request
+            and report.leave_request.kind is Departure.END
+            and self.order.phase is Phase.RUN
+        ):
             self._stop()
-        if node in self.seats and self.order.verb in (Verb.RUN, Verb.STOP):
-            self._heard_seated(report, now)
-        if report.farewell and self.order.verb is Verb.WAIT:
+        if node in self.assignments and self.order.phase in (Phase.RUN, Phase.STOP):
+            self._heard_member(report, now)
+        if report.leave_request and self.order.phase is Phase.WAIT:
             self._part([report], now)
         self._advance(now)
         if self.order is before and (known is None or known.incarnation != report.incarnation):
@@ -136,15 +140,15 @@ class Lead:
         """The link to a node has closed or gone silent. Its ranks may well be running."""
         self.reports.pop(node, None)
         self._ready.pop(node, None)
-        if node in self.seats and self.order.verb in (Verb.RUN, Verb.STOP) and node in self._awaited:
+        if node in self.assignments and self.order.phase in (Phase.RUN, Phase.STOP) and node in self._awaited:
             self._lost.setdefault(node, silent_since)
-            if self.order.verb is Verb.STOP or self._first_faults:
+            if self.order.phase is Phase.STOP or self._first_faults:
                 self._stop()
         self._advance(now)
 
     def declare(self, fault: Fault, generation: int, now: float) -> None:
         """A fault that no rank's exit shows, such as a hang."""
-        if self.order.verb is Verb.RUN and generation == self._ledger.generation:
+        if self.order.phase is Phase.RUN and generation == self._record.generation:
             self._declared = fault
             self._stop()
             self._advance(now)
@@ -156,16 +160,18 @@ class Lead:
 
     def tick(self, now: float, *, stalled: bool = False) -> None:
         """Call it at `deadline`, and about once a second. `stalled`: the lead's own ranks make no steps."""
-        if self.order.verb is Verb.RUN:
+        if self.order.phase is Phase.RUN:
             overdue = any(now - since >= self._rules.node_timeout_s for since in self._lost.values())
             if now >= self._settle_at or (overdue and stalled):
                 self._stop()
             elif not self._lost and not self._first_faults and (size := self._grown_size(now)):
-                summary = f"Restarting to grow from {len(self.seats)} to {size} nodes."
+                summary = f"Restarting to grow from {len(self.assignments)} to {size} nodes."
                 self._announce("job_growing", "info", summary=summary, nodes=size)
                 self._stop()
         self._advance(now)
-        if self.order.verb is Verb.WAIT and now >= max(self._said_at + SAY_WAITING_AFTER_S, self._not_before):
+        if self.order.phase is Phase.WAIT and now >= max(
+            self._said_at + SAY_WAITING_AFTER_S, self._not_before
+        ):
             self._say_waiting(now)
 
     def deadline(self, now: float) -> float:
@@ -175,22 +181,22 @@ class Lead:
 
     # RUN and STOP
 
-    def _heard_seated(self, report: Report, now: float) -> None:
+    def _heard_member(self, report: Report, now: float) -> None:
         node = report.node
-        if report.incarnation != self.seats[node].incarnation:  # its ranks died with its daemon
+        if report.incarnation != self.assignments[node].incarnation:  # its ranks died with its daemon
             if node in self._awaited:
                 self._lost.setdefault(node, now)
                 self._stop()
             return
-        ours = report.ran == self._ledger.generation
+        ours = report.ran == self._record.generation
         if node in self._awaited:
             self._lost.pop(node, None)
         if not ours:  # our order has not reached it yet
-            if report.farewell:
+            if report.leave_request:
                 self._final[node] = replace(report, fault=None, succeeded=False, stepped=False)
                 self._awaited.discard(node)
                 self._stop()
-            elif report.ledger.age >= self._ledger.age and self.order.verb is Verb.STOP:
+            elif report.record.age >= self._record.age and self.order.phase is Phase.STOP:
                 self._awaited.discard(node)
             return
         self._final[node] = report
@@ -200,80 +206,80 @@ class Lead:
         if report.fault:
             self._first_faults.setdefault(node)
         echo = report.fault is not None and report.fault.certainty >= Certainty.CIRCUMSTANTIAL
-        if echo and not self._lost and not over and not report.farewell:
+        if echo and not self._lost and not over and not report.leave_request:
             self._settle_at = min(self._settle_at, now + SETTLE_S)
-        elif report.fault or report.farewell or report.restart_asked or (over and not report.succeeded):
+        elif report.fault or report.leave_request or report.restart_asked or (over and not report.succeeded):
             self._stop()
 
     def _stop(self) -> None:
         self._awaited.difference_update(self._lost)
-        if self.order.verb is Verb.RUN:
+        if self.order.phase is Phase.RUN:
             self._settle_at = inf
-            self._command(replace(self.order, verb=Verb.STOP))
+            self._command(replace(self.order, phase=Phase.STOP))
 
     def _advance(self, now: float) -> None:
-        if self.order.verb in (Verb.RUN, Verb.STOP) and not self._awaited:
+        if self.order.phase in (Phase.RUN, Phase.STOP) and not self._awaited:
             self._judge(now)
-        if self.order.verb is Verb.WAIT:
+        if self.order.phase is Phase.WAIT:
             self._gather(now)
 
     def _judge(self, now: float) -> None:
         """Every rank is reaped or out of reach: report what happened, once, and decide what follows."""
         finals = list(self._final.values())
-        farewells = [report for report in (self._final | self.reports).values() if report.farewell]
+        leavers = [report for report in (self._final | self.reports).values() if report.leave_request]
         self._flaps.update(self._lost.keys())
-        self._expected = len(self.seats)
+        self._expected = len(self.assignments)
         succeeded = [report.node for report in finals if report.succeeded]
-        if self._declared is None and len(succeeded) == len(self.seats):
+        if self._declared is None and len(succeeded) == len(self.assignments):
             self._finish(0, "Every rank exited with code 0.")
             return
         failed = [self._final[node] for node in self._first_faults]
         fault = self._declared or incident.root_cause(
-            failed, succeeded, self.seats, self._lost, self._names, self.suspected
+            failed, succeeded, self.assignments, self._lost, self._names, self.suspected
         )
-        asked = bool(farewells) or any(report.restart_asked for report in finals)
+        asked = bool(leavers) or any(report.restart_asked for report in finals)
         if fault is None or (asked and fault.certainty > Certainty.ORIGINAL and not self._declared):
-            self._wait(replace(self._ledger, judged=True), None, now)
-            self._part(farewells, now)
+            self._wait(replace(self._record, handled=True), None, now)
+            self._part(leavers, now)
             return
         step = max((report.step for report in finals if report.step is not None), default=None)
         stepped = any(report.stepped for report in finals)
         healthy_s = max((report.healthy_s for report in finals), default=0.0)
-        self._conclude(fault, step, farewells, now, stepped=stepped, healthy_s=healthy_s)
+        self._conclude(fault, step, leavers, now, stepped=stepped, healthy_s=healthy_s)
 
     def _conclude(
         self,
         fault: Fault,
         step: int | None,
-        farewells: list[Report],
+        leavers: list[Report],
         now: float,
         *,
         stepped: bool,
         healthy_s: float,
     ) -> None:
-        nodes = incident.nodes_of(fault.culprits, self.seats)
-        if not nodes and len(self.seats) == 1 and fault.cause in ("sdc", "device"):
-            nodes = list(self.seats)
+        nodes = incident.nodes_of(fault.culprits, self.assignments)
+        if not nodes and len(self.assignments) == 1 and fault.cause in ("sdc", "device"):
+            nodes = list(self.assignments)
         barred = self._bar(nodes, fault)
-        decision = after_fault(self._restart, self._ledger, fault, stepped=stepped, healthy_s=healthy_s)
+        decision = after_fault(self._restart, self._record, fault, stepped=stepped, healthy_s=healthy_s)
         code, because = fault.exit_code, decision.because
         goes_on = decision.delay_s is not None
         if fault.cause == "sdc" and not barred:
             goes_on, because = False, "No one node can be blamed and left out, so the job ends."
         elif goes_on and barred and (obstacle := self._obstacle(barred)):
             goes_on, code, because = False, EXIT_QUARANTINED, obstacle
-        elif any(report.farewell and report.farewell.kind is Departure.END for report in farewells):
+        elif any(report.leave_request and report.leave_request.kind is Departure.END for report in leavers):
             because = "The job was being stopped."
         names = [self._names[node] for node in nodes] or fault.evidence.get("nodes", [])
-        fields = incident.fields(fault, names, because, many_nodes=self._ledger.nodes > 1)
+        fields = incident.fields(fault, names, because, many_nodes=self._record.nodes > 1)
         self._announce("incident", "error", step=step, **fields)
         if not goes_on:
             self._finish(code, f"{fault.summary} {because}")
             return
         self._expected -= len(barred)
         self._not_before = now + (decision.delay_s or 0.0)
-        self._wait(replace(decision.ledger, judged=True), fault.cause, now)
-        self._part(farewells, now)
+        self._wait(replace(decision.record, handled=True), fault.cause, now)
+        self._part(leavers, now)
 
     def _bar(self, nodes: list[str], fault: Fault) -> list[str]:
         """Which of the culprit's nodes must leave."""
@@ -287,7 +293,7 @@ class Lead:
                 reason = f"{self._blamed.pop(node)} incidents were blamed on it. The last: {fault.summary}"
             else:
                 continue
-            self._barred[node] = (self.seats[node].incarnation, reason)
+            self._barred[node] = (self.assignments[node].incarnation, reason)
             self._ready.pop(node, None)
             barred.append(node)
         return barred
@@ -295,7 +301,9 @@ class Lead:
     def _obstacle(self, leaving: list[str]) -> str | None:
         """Why the job cannot go on without these nodes, if it cannot."""
         who = ", ".join(self._names.get(node) or self.reports[node].name for node in leaving)
-        staying = [n for n, report in self.reports.items() if not report.farewell and n not in self._barred]
+        staying = [
+            n for n, report in self.reports.items() if not report.leave_request and n not in self._barred
+        ]
         if not staying:
             return "The job has no other node to go on with."
         if not self._rules.size_for(len(staying)):
@@ -309,37 +317,41 @@ class Lead:
     def _part(self, reports: list[Report], now: float) -> None:
         """Let nodes go, between generations."""
         for report in reports:
-            farewell = report.farewell
-            if farewell is None or farewell.kind is Departure.PAUSE or self.order.verb is Verb.FINISH:
+            leave_request = report.leave_request
+            if (
+                leave_request is None
+                or leave_request.kind is Departure.PAUSE
+                or self.order.phase is Phase.FINISH
+            ):
                 continue
             obstacle = self._obstacle([report.node])
             # On etcd, another node may yet come.
-            patient = self._rules.outlives_lead and farewell.exit_code != EXIT_QUARANTINED
-            needed = report.node in self.seats or report.node == self._me
-            if farewell.kind is Departure.END:
-                self._finish(farewell.exit_code, farewell.reason)
+            patient = self._rules.outlives_lead and leave_request.exit_code != EXIT_QUARANTINED
+            needed = report.node in self.assignments or report.node == self._me
+            if leave_request.kind is Departure.END:
+                self._finish(leave_request.exit_code, leave_request.reason)
             elif obstacle and needed and not patient:
-                self._finish(farewell.exit_code, f"{farewell.reason} {obstacle}")
-            elif self.seats.pop(report.node, None) and report.node not in self._barred:
+                self._finish(leave_request.exit_code, f"{leave_request.reason} {obstacle}")
+            elif self.assignments.pop(report.node, None) and report.node not in self._barred:
                 self._expected -= 1
-                self._announce("node_left", "warning", summary=farewell.reason, left=report.name)
+                self._announce("node_left", "warning", summary=leave_request.reason, left=report.name)
 
     # WAIT
 
-    def _inherit(self, ledger: Ledger, now: float) -> None:
+    def _inherit(self, record: JobRecord, now: float) -> None:
         """The job is older than this lead."""
-        self._expected = ledger.nodes
-        self.order = replace(self.order, ledger=ledger)
-        if ledger.judged:
-            self._wait(ledger, None, now)
+        self._expected = record.nodes
+        self.order = replace(self.order, record=record)
+        if record.handled:
+            self._wait(record, None, now)
         else:
-            self.seats = {}
-            self._conclude(incident.lead_lost(ledger), None, [], now, stepped=True, healthy_s=0.0)
+            self.assignments = {}
+            self._conclude(incident.lead_lost(record), None, [], now, stepped=True, healthy_s=0.0)
 
-    def _wait(self, ledger: Ledger, cause: str | None, now: float) -> None:
+    def _wait(self, record: JobRecord, cause: str | None, now: float) -> None:
         self._short_since = self._said_at = self._began = now
         self._settle_at = self._enough_since = inf
-        self._command(Order(Verb.WAIT, ledger, last_cause=cause or self.order.last_cause))
+        self._command(Order(Phase.WAIT, record, last_cause=cause or self.order.last_cause))
 
     def _gather(self, now: float) -> None:
         size = self._rules.size_for(len(self._ready)) if self._me in self._ready else 0
@@ -357,9 +369,9 @@ class Lead:
         called = now >= self._enough_since + self._rules.last_call_s
         if now < self._not_before or not self.store_port or not (complete or called):
             return
-        candidates = line_up(self._me, (self.reports[node] for node in self._ready), self._ledger.generation)
-        if size > len(self.seats) > 0:  # grow only by nodes that have stayed for a while
-            size = self._grown_size(now) or self._rules.size_for(len(self.seats)) or size
+        candidates = line_up(self._me, (self.reports[node] for node in self._ready), self._record.generation)
+        if size > len(self.assignments) > 0:  # grow only by nodes that have stayed for a while
+            size = self._grown_size(now) or self._rules.size_for(len(self.assignments)) or size
         members = candidates[:size]
         nodes = tuple(member.node for member in members)
         # Whoever etcd lists may take over, and so must be in every generation: see `takeover_delay`.
@@ -370,40 +382,44 @@ class Lead:
             and (self._recording or self._listed != set(nodes))
         ):
             self._listed, self._recording = self._listed | set(nodes), nodes
-            self.actions.append(Record(nodes))
+            self.actions.append(WriteRoster(nodes))
         if safe:
             self._start(members)
 
     def _grown_size(self, now: float) -> int:
         """The size that the spares allow, if it is larger. Each loss of a node doubles its probation."""
-        if len(self.seats) >= self._rules.sizes[-1]:
+        if len(self.assignments) >= self._rules.sizes[-1]:
             return 0
         steady = sum(
             now - since >= self._rules.last_call_s * 2 ** min(max(self._flaps[node] - 1, 0), 6)
             for node, since in self._ready.items()
-            if node not in self.seats
+            if node not in self.assignments
         )
-        seated = len(self.seats) if self.order.verb is Verb.RUN else len(self.seats.keys() & self._ready)
-        size = self._rules.size_for(seated + steady)
-        finishing = self.order.verb is Verb.RUN and len(self._awaited) < len(self.seats)
-        return size if size > len(self.seats) and not finishing else 0
+        assigned = (
+            len(self.assignments)
+            if self.order.phase is Phase.RUN
+            else len(self.assignments.keys() & self._ready)
+        )
+        size = self._rules.size_for(assigned + steady)
+        finishing = self.order.phase is Phase.RUN and len(self._awaited) < len(self.assignments)
+        return size if size > len(self.assignments) and not finishing else 0
 
     def _start(self, members: list[Report]) -> None:
-        self.seats = assign_seats(members)
+        self.assignments = assign_ranks(members)
         self._names = {member.node: member.name for member in members}
-        self._awaited = set(self.seats)
+        self._awaited = set(self.assignments)
         self._lost, self._final, self._first_faults, self._declared = {}, {}, {}, None
         self._enough_since, self.suspected = inf, None
-        ledger = replace(
-            self._ledger,
-            generation=self._ledger.generation + 1,
-            judged=False,
+        record = replace(
+            self._record,
+            generation=self._record.generation + 1,
+            handled=False,
             nodes=len(members),
             lead_name=members[0].name,
             lead_ranks=members[0].ranks,
         )
         world_size = sum(member.ranks for member in members)
-        order = Order(Verb.RUN, ledger, None, world_size, self.store_port, last_cause=self.order.last_cause)
+        order = Order(Phase.RUN, record, None, world_size, self.store_port, last_cause=self.order.last_cause)
         self.store_port = 0
         self._command(order)
 
@@ -434,7 +450,7 @@ class Lead:
 
     def _finish(self, exit_code: int, reason: str) -> None:
         self._command(
-            Order(Verb.FINISH, replace(self._ledger, judged=True), exit_code=exit_code, reason=reason)
+            Order(Phase.FINISH, replace(self._record, handled=True), exit_code=exit_code, reason=reason)
         )
 
     def _command(self, order: Order) -> None:
@@ -444,9 +460,11 @@ class Lead:
 
     def _tell(self, node: str) -> None:
         order = replace(
-            self.order, seat=self.seats.get(node), quarantine=self._barred.get(node, (None, None))[1]
+            self.order,
+            assignment=self.assignments.get(node),
+            quarantine=self._barred.get(node, (None, None))[1],
         )
         self.actions.append(Tell(node, order))
 
     def _announce(self, event: str, level: str, **fields: Any) -> None:
-        self.actions.append(Announce(event, level, fields | {"generation": max(self._ledger.generation, 0)}))
+        self.actions.append(Announce(event, level, fields | {"generation": max(self._record.generation, 0)}))

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ..protocol.cluster import Report, Roster, Seat
+from ..protocol.cluster import Assignment, Report, Roster
 
 
 @dataclass(frozen=True)
@@ -34,13 +34,13 @@ def line_up(lead: str, candidates: Iterable[Report], generation: int) -> list[Re
     return sorted(candidates, key=place)
 
 
-def assign_seats(members: Iterable[Report]) -> dict[str, Seat]:
-    seats = {}
+def assign_ranks(members: Iterable[Report]) -> dict[str, Assignment]:
+    assignments = {}
     first_rank = 0
     for position, member in enumerate(members):
-        seats[member.node] = Seat(member.incarnation, position, first_rank, member.ranks)
+        assignments[member.node] = Assignment(member.incarnation, position, first_rank, member.ranks)
         first_rank += member.ranks
-    return seats
+    return assignments
 
 
 def spans(numbers: Iterable[int], most: int = 8) -> str:
@@ -51,8 +51,8 @@ def spans(numbers: Iterable[int], most: int = 8) -> str:
             runs[-1][1] = number
         else:
             runs.append([number, number])
-    words = [str(low) if low == high else f"{low}-{high}" for low, high in runs]
-    return ", ".join(words[:most] + ["..."] * (len(words) > most))
+    parts = [str(low) if low == high else f"{low}-{high}" for low, high in runs]
+    return ", ".join(parts[:most] + ["..."] * (len(parts) > most))
 
 
 def takeover_delay(roster: Roster, node: str, *, deposed: bool, node_timeout_s: float) -> float | None:

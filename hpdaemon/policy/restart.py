@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from ..protocol.cluster import Fault, Ledger
+from ..protocol.cluster import Fault, JobRecord
 
 # Where steps cannot be counted, a generation that lived this long is taken to have made some.
 PRESUMED_PROGRESS_S = 60.0
@@ -19,28 +19,30 @@ class RestartRules:
 
 @dataclass(frozen=True)
 class Decision:
-    ledger: Ledger
+    record: JobRecord
     delay_s: float | None  # None: the job ends
     because: str
 
 
 def after_fault(
-    rules: RestartRules, ledger: Ledger, fault: Fault, *, stepped: bool, healthy_s: float
+    rules: RestartRules, record: JobRecord, fault: Fault, *, stepped: bool, healthy_s: float
 ) -> Decision:
-    used = 0 if stepped and 0 < rules.refill_s <= healthy_s else ledger.restarts_used
-    ledger = replace(ledger, restarts_used=used, barren=0 if stepped else ledger.barren + 1)
+    used = 0 if stepped and 0 < rules.refill_s <= healthy_s else record.restarts_used
+    record = replace(
+        record, restarts_used=used, failures_before_step=0 if stepped else record.failures_before_step + 1
+    )
     if fault.cause in ("node_lost", "sdc", "device"):
         because = "Restarting; a node's fault does not count against --max-restarts"
     elif fault.culprits and fault.exit_code in rules.no_retry_codes:
         return Decision(
-            ledger, None, f"Exit code {fault.exit_code} is in HPD_NO_RETRY_CODES, so the job ends."
+            record, None, f"Exit code {fault.exit_code} is in HPD_NO_RETRY_CODES, so the job ends."
         )
     elif used >= rules.max_restarts:
-        return Decision(ledger, None, f"No restarts are left (--max-restarts {rules.max_restarts}).")
+        return Decision(record, None, f"No restarts are left (--max-restarts {rules.max_restarts}).")
     else:
-        ledger = replace(ledger, restarts_used=used + 1)
+        record = replace(record, restarts_used=used + 1)
         because = f"Restart {used + 1} of {rules.max_restarts}"
     if stepped or not rules.backoff_s:
-        return Decision(ledger, 0.0, f"{because}.")
-    delay = min(rules.backoff_s * 2 ** min(ledger.barren - 1, 32), rules.backoff_max_s)
-    return Decision(ledger, delay, f"{because}, in {delay:g} s as this generation completed no step.")
+        return Decision(record, 0.0, f"{because}.")
+    delay = min(rules.backoff_s * 2 ** min(record.failures_before_step - 1, 32), rules.backoff_max_s)
+    return Decision(record, delay, f"{because}, in {delay:g} s as this generation completed no step.")

@@ -1,6 +1,6 @@
 """When a job that makes no progress is looked into, warned about, and ended.
 
-`beat` takes the job's pulse and may ask for a diagnosis. `examined` takes its gist, and decides.
+`beat` takes the job's progress and may ask for a diagnosis. `examined` takes its gist, and decides.
 """
 
 from collections import deque
@@ -10,7 +10,7 @@ from enum import Enum, auto
 from math import inf
 from typing import NamedTuple
 
-from ..protocol.progress import Pulse
+from ..protocol.progress import Progress
 
 STARTUP_TIMEOUT_S = 1800.0
 # Before the first step there is no rhythm to go by.
@@ -35,9 +35,11 @@ class StallRules:
         """The shortest stall that is reported."""
         return min(self.warn_after_s, (self.timeout_s or inf) / 2)
 
-    def is_calm(self, pulse: Pulse, longest_idle_s: float) -> bool:
-        """Whether nothing can come of a node's pulse, so that the lead need not hear it at once."""
-        return not pulse.failed and longest_idle_s < min(self.floor_s / 2, (pulse.group_timeout_s or inf) / 4)
+    def is_calm(self, progress: Progress, longest_idle_s: float) -> bool:
+        """Whether nothing can come of a node's progress, so that the lead need not hear it at once."""
+        return not progress.failed and longest_idle_s < min(
+            self.floor_s / 2, (progress.group_timeout_s or inf) / 4
+        )
 
 
 class Gist(NamedTuple):
@@ -69,19 +71,19 @@ class Decision(NamedTuple):
 NOTHING = Decision(Move.NONE)
 
 
-def combine(pulses: Collection[Pulse]) -> Pulse:
-    """The job's pulse from its nodes'. Progress anywhere is progress: the others may be waiting for it."""
-    allowed = max(pulses, key=lambda pulse: pulse.allowed_s)
-    return Pulse(
-        idle_s=min(pulse.idle_s for pulse in pulses),
-        seen=any(pulse.seen for pulse in pulses),
-        stepped=any(pulse.stepped for pulse in pulses),
-        step_s=max(pulse.step_s for pulse in pulses),
+def combine(progresses: Collection[Progress]) -> Progress:
+    """The job's progress from its nodes'. Progress anywhere is progress: the others may be waiting for it."""
+    allowed = max(progresses, key=lambda progress: progress.allowed_s)
+    return Progress(
+        idle_s=min(progress.idle_s for progress in progresses),
+        seen=any(progress.seen for progress in progresses),
+        stepped=any(progress.stepped for progress in progresses),
+        step_s=max(progress.step_s for progress in progresses),
         allowed_s=allowed.allowed_s,
         allowed_for=allowed.allowed_for,
-        failed=any(pulse.failed for pulse in pulses),
-        group_timeout_s=min((p.group_timeout_s for p in pulses if p.group_timeout_s), default=None),
-        expiry_s=min((p.expiry_s for p in pulses if p.expiry_s is not None), default=None),
+        failed=any(progress.failed for progress in progresses),
+        group_timeout_s=min((p.group_timeout_s for p in progresses if p.group_timeout_s), default=None),
+        expiry_s=min((p.expiry_s for p in progresses if p.expiry_s is not None), default=None),
     )
 
 
@@ -90,105 +92,109 @@ class Stalls:
 
     def __init__(self, rules: StallRules) -> None:
         self._rules = rules
-        self._last = Pulse(0.0, seen=False, stepped=False)
+        self._last = Progress(0.0, seen=False, stepped=False)
         self._pauses: deque[float] = deque(maxlen=8)
         self._said: Move | None = None  # about the present stall
         self._retry_at = self._look_at = -inf
         self._times_out_at = inf
 
-    def beat(self, pulse: Pulse, now: float) -> Decision:
-        if pulse.failed and now >= self._times_out_at:  # we were late, and torch blames a victim
+    def beat(self, progress: Progress, now: float) -> Decision:
+        if progress.failed and now >= self._times_out_at:  # we were late, and torch blames a victim
             return Decision(Move.END_LATE, "The process group has timed out.")
-        last, self._last = self._last, pulse
-        if pulse.idle_s < last.idle_s and not pulse.failed:
+        last, self._last = self._last, progress
+        if progress.idle_s < last.idle_s and not progress.failed:
             if last.stepped and not last.allowed_s and last.idle_s >= self._rules.floor_s / SUSPECT_PAUSES:
                 self._pauses.append(last.idle_s)
             said, self._said, self._retry_at, self._times_out_at = self._said, None, -inf, inf
             if said is Move.SUSPECT:
                 return Decision(Move.CLEAR, f"The job makes progress again, after {span(last.idle_s)}.")
-        suspect = self._said is None and pulse.idle_s >= self.warning_s(pulse)
-        if now >= self._retry_at and (suspect or pulse.idle_s >= self.limit_s(pulse)):
+        suspect = self._said is None and progress.idle_s >= self.warning_s(progress)
+        if now >= self._retry_at and (suspect or progress.idle_s >= self.limit_s(progress)):
             return Decision(Move.EXAMINE)
-        near = pulse.expiry_s is not None and pulse.expiry_s <= _look_ahead_s(pulse)
-        if near and now >= self._look_at and pulse.idle_s >= pulse.allowed_s:
+        near = progress.expiry_s is not None and progress.expiry_s <= _look_ahead_s(progress)
+        if near and now >= self._look_at and progress.idle_s >= progress.allowed_s:
             return Decision(Move.EXAMINE)
         return NOTHING
 
-    def examined(self, pulse: Pulse, gist: Gist, now: float) -> Decision:
-        """`pulse` was taken after the ranks had answered."""
-        allowed = pulse.idle_s < pulse.allowed_s
-        margin_s = min(1.0, (pulse.group_timeout_s or inf) / 10)
-        self._plan_next_look(pulse, gist, now, margin_s)
+    def examined(self, progress: Progress, gist: Gist, now: float) -> Decision:
+        """`progress` was taken after the ranks had answered."""
+        allowed = progress.idle_s < progress.allowed_s
+        margin_s = min(1.0, (progress.group_timeout_s or inf) / 10)
+        self._plan_next_look(progress, gist, now, margin_s)
         if gist.crashed or allowed:
             return NOTHING
-        if gist.first_timeout_s <= _look_ahead_s(pulse):
+        if gist.first_timeout_s <= _look_ahead_s(progress):
             self._times_out_at = now + gist.first_timeout_s - margin_s
         if gist.sure_timeout_s <= margin_s:
             return Decision(Move.END, "The process group was about to time out.")
-        stalled = f"No progress for {span(pulse.idle_s)}"
+        stalled = f"No progress for {span(progress.idle_s)}"
         stalled += (
-            f", of {span(pulse.allowed_s)} allowed for {pulse.allowed_for}." if pulse.allowed_s else "."
+            f", of {span(progress.allowed_s)} allowed for {progress.allowed_for}."
+            if progress.allowed_s
+            else "."
         )
-        if pulse.idle_s >= self.limit_s(pulse):
+        if progress.idle_s >= self.limit_s(progress):
             if gist.complete and not gist.finishing:
                 return Decision(Move.END, stalled)
-            self._retry_at = now + max(LOOK_AGAIN_S, pulse.idle_s / 4)
-        if self._said is not None or pulse.idle_s < min(self.warning_s(pulse), self.limit_s(pulse)):
+            self._retry_at = now + max(LOOK_AGAIN_S, progress.idle_s / 4)
+        if self._said is not None or progress.idle_s < min(self.warning_s(progress), self.limit_s(progress)):
             return NOTHING
-        if gist.finishing and pulse.idle_s < self._rules.warn_after_s:  # an interpreter takes a while to end
+        if (
+            gist.finishing and progress.idle_s < self._rules.warn_after_s
+        ):  # an interpreter takes a while to end
             self._retry_at = now + LOOK_AGAIN_S
             return NOTHING
-        if not pulse.seen and not pulse.failed:
+        if not progress.seen and not progress.failed:
             self._said = Move.UNSEEN
             stalled = (
-                f"No step, collective or forward pass has been seen in {span(pulse.idle_s)}. "
+                f"No step, collective or forward pass has been seen in {span(progress.idle_s)}. "
                 "Until one is, the job is not ended for hanging."
             )
         else:
             self._said = Move.LINGER if gist.finishing else Move.SUSPECT
         return Decision(self._said, stalled)
 
-    def limit_s(self, pulse: Pulse) -> float:
+    def limit_s(self, progress: Progress) -> float:
         """The stall that ends the generation."""
         timeout_s, startup_s = self._rules.timeout_s, self._rules.startup_timeout_s
-        if pulse.failed:
+        if progress.failed:
             limit_s = timeout_s or FAILED_TIMEOUT_S
-        elif not pulse.seen:
+        elif not progress.seen:
             limit_s = inf
-        elif pulse.stepped:
+        elif progress.stepped:
             limit_s = timeout_s or inf
         elif startup_s is None:
             limit_s = max(timeout_s or inf, STARTUP_TIMEOUT_S)
         else:
             limit_s = startup_s or inf
-        return max(limit_s, pulse.allowed_s)
+        return max(limit_s, progress.allowed_s)
 
-    def warning_s(self, pulse: Pulse) -> float:
+    def warning_s(self, progress: Progress) -> float:
         """The stall that is reported."""
         rules = self._rules
-        if pulse.failed:
+        if progress.failed:
             usual_s = 0.0
-        elif pulse.stepped:
-            usual_s = max(SUSPECT_STEPS * pulse.step_s, SUSPECT_PAUSES * max(self._pauses, default=0.0))
-        elif pulse.seen:
-            usual_s = min(STARTUP_WARNING_S, self.limit_s(pulse) / 2)
+        elif progress.stepped:
+            usual_s = max(SUSPECT_STEPS * progress.step_s, SUSPECT_PAUSES * max(self._pauses, default=0.0))
+        elif progress.seen:
+            usual_s = min(STARTUP_WARNING_S, self.limit_s(progress) / 2)
         else:
             usual_s = min(STARTUP_WARNING_S, rules.startup_timeout_s or inf, rules.timeout_s or inf)
-        return max(self._rules.floor_s, usual_s, pulse.allowed_s)
+        return max(self._rules.floor_s, usual_s, progress.allowed_s)
 
-    def usual_s(self, pulse: Pulse) -> float:
+    def usual_s(self, progress: Progress) -> float:
         """How long a rank may wait for another before a diagnosis makes anything of it."""
-        usual_s = self.warning_s(pulse) if pulse.stepped else self._rules.floor_s
-        return min(usual_s, self.limit_s(pulse), (pulse.group_timeout_s or inf) / 3)
+        usual_s = self.warning_s(progress) if progress.stepped else self._rules.floor_s
+        return min(usual_s, self.limit_s(progress), (progress.group_timeout_s or inf) / 3)
 
-    def is_ending(self, pulse: Pulse) -> bool:
+    def is_ending(self, progress: Progress) -> bool:
         """Whether the next diagnosis is likely to be the last."""
-        return pulse.idle_s >= min(self.limit_s(pulse), 0.8 * (pulse.group_timeout_s or inf))
+        return progress.idle_s >= min(self.limit_s(progress), 0.8 * (progress.group_timeout_s or inf))
 
-    def _plan_next_look(self, pulse: Pulse, gist: Gist, now: float, margin_s: float) -> None:
+    def _plan_next_look(self, progress: Progress, gist: Gist, now: float, margin_s: float) -> None:
         # A rank that is not blocked now has a whole timeout before it.
-        ahead_s = _look_ahead_s(pulse)
-        soonest_s = min(gist.first_timeout_s, pulse.group_timeout_s or inf)
+        ahead_s = _look_ahead_s(progress)
+        soonest_s = min(gist.first_timeout_s, progress.group_timeout_s or inf)
         if soonest_s > ahead_s:
             self._look_at = now + min(soonest_s - ahead_s, STARTUP_WARNING_S)
         else:
@@ -197,8 +203,8 @@ class Stalls:
             self._retry_at = self._look_at = now + LOOK_AGAIN_S
 
 
-def _look_ahead_s(pulse: Pulse) -> float:
-    return min(LOOK_AHEAD_S, (pulse.group_timeout_s or inf) / 2)
+def _look_ahead_s(progress: Progress) -> float:
+    return min(LOOK_AHEAD_S, (progress.group_timeout_s or inf) / 2)
 
 
 def span(seconds: float) -> str:

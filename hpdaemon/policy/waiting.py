@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from math import inf
 
-from ..protocol.rank_status import Call, Condition, Group, Testimony, signature, unpack_ranks
+from ..protocol.rank_status import Call, Condition, Group, RankStatus, signature, unpack_ranks
 
-Testimonies = Mapping[int, Testimony]
+Testimonies = Mapping[int, RankStatus]
 
 # A rank's idle time may begin this much later than its wait did.
 _IDLE_LAG_S = 1.0
@@ -30,7 +30,7 @@ class Wait:
         return signature(self.group.name, self.call.op, self.call.shape)
 
 
-def blocking_calls(rank: Testimony) -> Iterator[tuple[Group, Call]]:
+def blocking_calls(rank: RankStatus) -> Iterator[tuple[Group, Call]]:
     """In each group, the first collective that has not ended, and each such send and recv."""
     for group in rank.groups:
         # A device's stream may block its rank anywhere. A call of gloo's may just have been left to run.
@@ -41,11 +41,11 @@ def blocking_calls(rank: Testimony) -> Iterator[tuple[Group, Call]]:
                 yield group, call
 
 
-def is_blocked(rank: Testimony) -> bool:
+def is_blocked(rank: RankStatus) -> bool:
     return rank.blocked_in is not None or any(blocking_calls(rank))
 
 
-def may_wait_for_others(rank: Testimony, ranks: Testimonies) -> bool:
+def may_wait_for_others(rank: RankStatus, ranks: Testimonies) -> bool:
     """Whether it may be in a batch that is not recorded, with a peer that may be the one at fault."""
     peers = {call.peer for group in rank.groups for call in group.calls if call.unconfirmed}
     if rank.worker or is_done(rank):
@@ -53,7 +53,7 @@ def may_wait_for_others(rank: Testimony, ranks: Testimonies) -> bool:
     return any(peer is None or peer not in ranks or not is_blocked(ranks[peer]) for peer in peers)
 
 
-def is_done(rank: Testimony) -> bool:
+def is_done(rank: RankStatus) -> bool:
     return rank.error is None and (
         rank.exit_code == 0 or rank.returned or (rank.left and not rank.blocked_in)
     )
@@ -151,7 +151,7 @@ def _is_last_free(wait: Wait, free: list[int], ranks: Testimonies) -> bool:
     return free == [wait.call.peer] and all(member in ranks for member in unpack_ranks(wait.group.members))
 
 
-def _same_group(rank: Testimony | None, wanted: Group) -> Group | None:
+def _same_group(rank: RankStatus | None, wanted: Group) -> Group | None:
     groups = rank.groups if rank else ()
     return next((g for g in groups if _identity(g) == _identity(wanted)), None)
 

@@ -6,13 +6,31 @@ one does nothing, and a lead that starts from nothing learns all that it needs f
 
 from dataclasses import dataclass, field
 from enum import IntEnum, StrEnum
-from typing import Any
+from typing import Any, ClassVar
 
 VERSION = 1
 
 EXIT_FAILED = 1
 EXIT_QUARANTINED = 86
 EXIT_HANG = 124
+
+
+# The names under which these fields go into job.json and over the link.
+_STORED_NAMES = {
+    "record": "ledger",
+    "handled": "judged",
+    "failures_before_step": "barren",
+    "leave_request": "farewell",
+    "assignment": "seat",
+    "phase": "verb",
+    "progress": "pulse",
+}
+
+
+class Stored:
+    """The base of a dataclass that pydantic reads and writes. Dump it with `by_alias`."""
+
+    __pydantic_config__: ClassVar[Any] = {"alias_generator": lambda name: _STORED_NAMES.get(name, name)}
 
 
 class Certainty(IntEnum):
@@ -36,21 +54,21 @@ class Fault:
 
 
 @dataclass(frozen=True)
-class Ledger:
+class JobRecord(Stored):
     """What must survive the lead. Every node keeps the newest that it has seen."""
 
     run: str = ""
     generation: int = -1
-    judged: bool = True  # whether that generation's end has been reported and paid for
+    handled: bool = True  # True once that generation's end has been reported, and counted if it failed
     restarts_used: int = 0
-    barren: int = 0  # generations in a row that failed before a step
+    failures_before_step: int = 0  # generations in a row
     nodes: int = 0
     lead_name: str = ""
     lead_ranks: int = 0
 
     @property
     def age(self) -> tuple[int, bool]:
-        return self.generation, self.judged
+        return self.generation, self.handled
 
 
 class Activity(StrEnum):
@@ -67,14 +85,14 @@ class Departure(StrEnum):
 
 
 @dataclass(frozen=True)
-class Farewell:
+class LeaveRequest:
     kind: Departure
     exit_code: int
     reason: str
 
 
 @dataclass(frozen=True)
-class Report:
+class Report(Stored):
     """From a node to the lead."""
 
     node: str  # the same after a restart of its daemon
@@ -83,7 +101,7 @@ class Report:
     ranks: int
     given_position: int | None = None
     serial: int = 0
-    ledger: Ledger = Ledger()
+    record: JobRecord = JobRecord()
     activity: Activity = Activity.PREPARING
     ran: int = -1  # the last generation whose ranks this incarnation started; the rest is about that one
     position: int | None = None
@@ -93,10 +111,10 @@ class Report:
     stepped: bool = False
     healthy_s: float = 0.0
     restart_asked: bool = False
-    farewell: Farewell | None = None
+    leave_request: LeaveRequest | None = None
 
 
-class Verb(IntEnum):
+class Phase(IntEnum):
     """In the order in which they follow each other within a generation."""
 
     RUN = 0
@@ -106,7 +124,7 @@ class Verb(IntEnum):
 
 
 @dataclass(frozen=True)
-class Seat:
+class Assignment:
     """A node's place in a generation."""
 
     incarnation: str
@@ -116,12 +134,12 @@ class Seat:
 
 
 @dataclass(frozen=True)
-class Order:
+class Order(Stored):
     """From the lead to one node. Its size does not depend on the number of nodes."""
 
-    verb: Verb
-    ledger: Ledger
-    seat: Seat | None = None
+    phase: Phase
+    record: JobRecord
+    assignment: Assignment | None = None
     world_size: int = 0
     store_port: int = 0
     exit_code: int = 0

@@ -7,13 +7,13 @@ from typing import NamedTuple
 WAITS_VARIABLE = "HPDAEMON_WAITS"
 
 # Files beside a rank's page.
-WITNESS_SUFFIX = ".witness"  # a socket: whoever connects gets ACKNOWLEDGED, then one line of JSON
+MONITOR_SUFFIX = ".monitor"  # a socket: whoever connects gets ACKNOWLEDGED, then one line of JSON
 STACKS_SUFFIX = ".stacks"  # what faulthandler writes on STACKS_SIGNAL
 ALLOWANCE_SUFFIX = ".allow"  # then `-PID-NUMBER`: one for each open `hpdaemon.allow`
 
 ACKNOWLEDGED = b"\n"
 STACKS_SIGNAL = getattr(signal, "SIGRTMAX", 64) - 3  # `import hpdaemon` works off Linux too
-WITNESS_TICK_S = 0.25
+MONITOR_TICK_S = 0.25
 
 # Of each window of steps, the first few are timed.
 WINDOW_STEPS = 10
@@ -21,8 +21,8 @@ TIMED_STEPS = 5
 
 # Slots of the page. Times are monotonic nanoseconds.
 BLOCKED_SINCE = 63  # it has waited in a call of a device's backend since this time; else 0
-WITNESS_THREAD = 64  # its id in the kernel; 0 if there is no witness
-WITNESS_AT = 65  # when it last held the GIL
+MONITOR_THREAD = 64  # its id in the kernel; 0 if there is no monitor thread
+MONITOR_AT = 65  # when it last held the GIL
 ACTIVE_AT = 66  # there has been no collective or forward pass since this time
 SEEN_ACTIVE = 67  # 1 once there has been any
 IN_ROUND = 68  # 1 during a stress round
@@ -42,7 +42,7 @@ def timed_steps_of(window: int) -> range:
     return range(window * WINDOW_STEPS + 1, window * WINDOW_STEPS + TIMED_STEPS + 1)
 
 
-class Pulse(NamedTuple):
+class Progress(NamedTuple):
     """How a node's ranks are getting on, or a whole job's."""
 
     idle_s: float  # since any of them made progress

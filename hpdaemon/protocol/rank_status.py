@@ -62,7 +62,7 @@ class Worker:
 
 
 @dataclass(frozen=True)
-class Testimony:
+class RankStatus:
     rank: int
     # From the daemon
     pid: int | None = None

@@ -40,21 +40,21 @@ class Setup(NamedTuple):
     world_size: int = 0
 
     @classmethod
-    def of(cls, settings: Settings, words: Sequence[str]) -> Setup:
+    def of(cls, settings: Settings, argv: Sequence[str]) -> Setup:
         root = settings.snapshot_dir
-        folder = None if root is None else str(root / job_folder(settings.job, words, os.getcwd()))
+        folder = None if root is None else str(root / job_folder(settings.job, argv, os.getcwd()))
         return cls(folder, settings.snapshot_interval, settings.snapshot_keep)
 
 
-def job_folder(job: str | None, words: Sequence[str], cwd: str) -> str:
-    """A name that only this job has. `words` are `SCRIPT ARGS` or `-m MODULE ARGS`."""
+def job_folder(job: str | None, argv: Sequence[str], cwd: str) -> str:
+    """A name that only this job has. `argv` are `SCRIPT ARGS` or `-m MODULE ARGS`."""
     if job is not None:
         shown, identity = job, [job]
-    elif words[0] in ("-m", "-c"):
-        shown, identity = words[1] if words[0] == "-m" else "python", [cwd, *words]
+    elif argv[0] in ("-m", "-c"):
+        shown, identity = argv[1] if argv[0] == "-m" else "python", [cwd, *argv]
     else:
-        script = os.path.normpath(os.path.join(cwd, words[0]))
-        shown, identity = Path(script).stem, [cwd, script, *words[1:]]
+        script = os.path.normpath(os.path.join(cwd, argv[0]))
+        shown, identity = Path(script).stem, [cwd, script, *argv[1:]]
     digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:12]
     return f"{re.sub(r'[^A-Za-z0-9_]+', '-', shown)[:48].strip('-') or 'job'}-{digest}"
 
@@ -91,7 +91,7 @@ class Taint(NamedTuple):
     def record(self, folder: Path) -> None:
         (folder / str(self)).touch()
 
-    def plea(self, folder: Path, why: str) -> str:
+    def message(self, folder: Path, why: str) -> str:
         """What to say if it cannot be recorded."""
         return (
             f"The corruption cannot be recorded in {folder}: {why}. Create an empty file named {self} there "
@@ -104,7 +104,7 @@ class Taint(NamedTuple):
         return [cls(int(match[3]), int(match[2]), match[1]) for match in found if match]
 
 
-class Stamp(NamedTuple):
+class RestoreRecord(NamedTuple):
     """What the node's ranks last agreed on with the others. It lies in the memory folder."""
 
     era: int
@@ -116,7 +116,7 @@ class Stamp(NamedTuple):
         draft.replace(memory / "stamp")
 
     @classmethod
-    def read(cls, memory: Path) -> Stamp | None:
+    def read(cls, memory: Path) -> RestoreRecord | None:
         with contextlib.suppress(OSError, ValueError, TypeError):
             return cls(*json.loads((memory / "stamp").read_text()))
         return None

@@ -13,7 +13,7 @@ from ..protocol.events import shorten
 from ..runtime import Runtime
 
 
-class LastWords:
+class CrashWriter:
     def __init__(self, runtime: Runtime, page_path: str) -> None:
         self._runtime = runtime
         self._path = page_path + shared.FAILURE_SUFFIX

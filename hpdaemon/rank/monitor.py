@@ -22,16 +22,16 @@ from ..compat import Unavailable, dynamo
 from ..compat.forwards import Forwards
 from ..protocol import progress
 from ..protocol import rank as shared
-from ..protocol.rank_status import Testimony
+from ..protocol.rank_status import RankStatus
 from ..runtime import Runtime
 from ..runtime.imports import when_imported
 from .groups import Groups
 from .stacks import Stacks
 
-ANSWER_PATIENCE_S = 2.0
+ANSWER_TIMEOUT_S = 2.0
 
 
-class Witness:
+class MonitorThread:
     def __init__(self, process: Runtime) -> None:
         self._process = process
         self._page = process.page
@@ -43,12 +43,12 @@ class Witness:
         self._signs: tuple[int, int, int] | None = None
 
     def start(self, page_path: str) -> None:
-        when_imported("torch", self._meet_torch)
+        when_imported("torch", self._on_torch)
         listener = socket.socket(socket.AF_UNIX)
         try:
             with contextlib.suppress(FileNotFoundError):  # it is there if the rank has begun again, cold
-                os.unlink(page_path + progress.WITNESS_SUFFIX)
-            listener.bind(page_path + progress.WITNESS_SUFFIX)
+                os.unlink(page_path + progress.MONITOR_SUFFIX)
+            listener.bind(page_path + progress.MONITOR_SUFFIX)
             listener.listen()
             stacks = os.open(
                 page_path + progress.STACKS_SUFFIX, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600
@@ -58,7 +58,7 @@ class Witness:
         else:
             faulthandler.register(progress.STACKS_SIGNAL, stacks)
         os.register_at_fork(after_in_child=listener.close)
-        atexit.register(self._retire)
+        atexit.register(self._stop_at_exit)
         # The script's signals must not land in this thread, and `threading.enumerate` must not list it.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {progress.STACKS_SIGNAL})
         try:
@@ -66,16 +66,16 @@ class Witness:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    def _meet_torch(self) -> None:
+    def _on_torch(self) -> None:
         self._groups = Groups(sys.modules["torch"])
         try:
             self._forwards = Forwards(sys.modules["torch"])
         except (AttributeError, RuntimeError) as error:
             runtime.feature_off("forward_passes", "Forward passes do not count as progress", error)
         else:
-            when_imported(dynamo.PACKAGE, self._meet_dynamo)
+            when_imported(dynamo.PACKAGE, self._on_dynamo)
 
-    def _meet_dynamo(self) -> None:
+    def _on_dynamo(self) -> None:
         assert self._forwards is not None
         try:
             self._forwards.include_compiled()
@@ -84,23 +84,23 @@ class Witness:
                 "forward_passes", "Calls of compiled functions do not count as progress", error
             )
 
-    def _retire(self) -> None:
+    def _stop_at_exit(self) -> None:
         """A thread that is inside torch while the interpreter ends would abort the process."""
         if os.getpid() == self._pid:
-            self._busy.acquire(timeout=ANSWER_PATIENCE_S)
-            self._page[progress.WITNESS_THREAD] = 0
+            self._busy.acquire(timeout=ANSWER_TIMEOUT_S)
+            self._page[progress.MONITOR_THREAD] = 0
 
     def _run(self, listener: socket.socket) -> None:
-        self._page[progress.WITNESS_AT] = time.monotonic_ns()
-        self._page[progress.WITNESS_THREAD] = threading.get_native_id()
+        self._page[progress.MONITOR_AT] = time.monotonic_ns()
+        self._page[progress.MONITOR_THREAD] = threading.get_native_id()
         callers = select.poll()
         if listener.fileno() >= 0:
             callers.register(listener, select.POLLIN)
         while True:
-            asked = callers.poll(progress.WITNESS_TICK_S * 1000)
+            asked = callers.poll(progress.MONITOR_TICK_S * 1000)
             if any(events & select.POLLNVAL for _, events in asked):  # the script has closed it
                 callers, asked = select.poll(), []
-            self._page[progress.WITNESS_AT] = time.monotonic_ns()
+            self._page[progress.MONITOR_AT] = time.monotonic_ns()
             # The daemon takes a missing answer for ignorance, and nothing here may disturb the script.
             with self._busy:
                 with contextlib.suppress(Exception):
@@ -140,11 +140,11 @@ class Witness:
 
     def _answer(self, listener: socket.socket) -> None:
         with listener.accept()[0] as caller:
-            caller.settimeout(ANSWER_PATIENCE_S)
+            caller.settimeout(ANSWER_TIMEOUT_S)
             caller.sendall(progress.ACKNOWLEDGED, socket.MSG_NOSIGNAL)
-            caller.sendall(json.dumps(asdict(self._testify())).encode() + b"\n", socket.MSG_NOSIGNAL)
+            caller.sendall(json.dumps(asdict(self._status())).encode() + b"\n", socket.MSG_NOSIGNAL)
 
-    def _testify(self) -> Testimony:
+    def _status(self) -> RankStatus:
         stacks, groups = Stacks(), self._groups
         function, arguments = stacks.distributed_call()
         leaving = function == "destroy_process_group"
@@ -152,7 +152,7 @@ class Witness:
         # The counters alone can miss it; see `recorder.counters`.
         if any(call.pending for group in described if group.backend != "gloo" for call in group.calls):
             self._note_blocked()
-        return Testimony(
+        return RankStatus(
             rank=0,  # the daemon knows
             answered=True,
             stack=stacks.main(),

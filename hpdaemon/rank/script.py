@@ -12,21 +12,21 @@ from types import ModuleType, TracebackType
 _replaced_main: list[ModuleType] = []  # its globals must outlive it: our frames still run in them
 
 
-def import_folder(words: list[str]) -> str | None:
+def import_folder(argv: list[str]) -> str | None:
     """What the interpreter puts first on `sys.path` for these words."""
-    if words[0] != "-m" and pkgutil.get_importer(words[0]) is not None:  # a folder or a zip file
-        return os.path.abspath(words[0])
+    if argv[0] != "-m" and pkgutil.get_importer(argv[0]) is not None:  # a folder or a zip file
+        return os.path.abspath(argv[0])
     if getattr(sys.flags, "safe_path", False):
         return None
-    return os.getcwd() if words[0] == "-m" else os.path.dirname(os.path.realpath(words[0]))
+    return os.getcwd() if argv[0] == "-m" else os.path.dirname(os.path.realpath(argv[0]))
 
 
-def prepare_path(words: list[str]) -> None:
-    if (folder := import_folder(words)) is not None:
+def prepare_path(argv: list[str]) -> None:
+    if (folder := import_folder(argv)) is not None:
         sys.path.insert(0, folder)
 
 
-def run(words: list[str], ended: Callable[[BaseException | None], None]) -> None:
+def run(argv: list[str], ended: Callable[[BaseException | None], None]) -> None:
     """Run `SCRIPT ARGS` or `-m MODULE ARGS`. `ended` is called before threads are joined and atexit runs."""
     main = ModuleType("__main__")
     vars(main).update(__builtins__=builtins)
@@ -36,10 +36,10 @@ def run(words: list[str], ended: Callable[[BaseException | None], None]) -> None
     for name in ("__main__", "__mp_main__"):
         if name in sys.modules:
             sys.modules[name] = main
-    sys.orig_argv = [sys.orig_argv[0], "-u", *words]
-    sys.argv[:] = ["-m", *words[2:]] if words[0] == "-m" else words
+    sys.orig_argv = [sys.orig_argv[0], "-u", *argv]
+    sys.argv[:] = ["-m", *argv[2:]] if argv[0] == "-m" else argv
     try:
-        _execute(words, main)
+        _execute(argv, main)
     except SystemExit as stop:
         ended(stop)
         raise
@@ -51,15 +51,15 @@ def run(words: list[str], ended: Callable[[BaseException | None], None]) -> None
     ended(None)
 
 
-def _execute(words: list[str], main: ModuleType) -> None:
+def _execute(argv: list[str], main: ModuleType) -> None:
     # runpy's public functions undo `__main__` as they return, which breaks pickling in threads and atexit.
     run_module = runpy._run_module_as_main  # type: ignore[attr-defined]
-    if words[0] == "-m":
-        run_module(words[1])
-    elif pkgutil.get_importer(words[0]) is not None:
+    if argv[0] == "-m":
+        run_module(argv[1])
+    elif pkgutil.get_importer(argv[0]) is not None:
         run_module("__main__", alter_argv=False)
     else:
-        path = os.path.join(os.getcwd(), words[0])
+        path = os.path.join(os.getcwd(), argv[0])
         loader = (SourcelessFileLoader if path.endswith(".pyc") else SourceFileLoader)("__main__", path)
         vars(main).update(__file__=path, __loader__=loader)
         if sys.version_info < (3, 15):

@@ -12,8 +12,8 @@ from ..protocol import rank as shared
 from ..runtime.imports import when_imported
 from ..stress import supervised
 from . import script
-from .crash_writer import LastWords
-from .monitor import Witness
+from .crash_writer import CrashWriter
+from .monitor import MonitorThread
 from .waits import Waits
 
 
@@ -25,10 +25,10 @@ def install() -> Callable[[BaseException | None], None]:
     when_imported("torch", _hold_connections)
     supervised.start(setup["stress"])
     page_path = os.environ[shared.PAGE_VARIABLE]
-    Witness(process).start(page_path)
+    MonitorThread(process).start(page_path)
     if progress.WAITS_VARIABLE in os.environ:
         Waits(process).install()
-    return LastWords(process, page_path).write
+    return CrashWriter(process, page_path).write
 
 
 def _hold_connections() -> None:
@@ -40,7 +40,7 @@ def _hold_connections() -> None:
 
 def main() -> None:
     """A cold start: a fresh interpreter, with the script's words as arguments."""
-    words = sys.argv[1:]
+    argv = sys.argv[1:]
     ended = install()
-    script.prepare_path(words)
-    script.run(words, ended)
+    script.prepare_path(argv)
+    script.run(argv, ended)

@@ -11,7 +11,7 @@ from ..protocol.events import encode
 
 MAX_BACKLOG_BYTES = 16 * 2**20
 URGENT_RESERVE_BYTES = 2**20
-PATIENCE_S = 1.0
+TIMEOUT_S = 1.0
 
 
 class Channel:
@@ -63,7 +63,7 @@ class Channel:
             with self._lock:
                 if self._writing or self._write() or (urgent_only and not self._urgent and not self._unsent):
                     return
-            self._stalled = not self._wait(PATIENCE_S)
+            self._stalled = not self._wait(TIMEOUT_S)
 
     def _start_draining(self) -> bool:
         try:
@@ -74,7 +74,7 @@ class Channel:
 
     def _drain(self) -> None:
         while True:
-            self._wait(PATIENCE_S)
+            self._wait(TIMEOUT_S)
             with self._lock:
                 if self._write():
                     self._draining = False

@@ -22,11 +22,11 @@ MAX_PAUSE_S = 0.05
 PAUSE_PER_RANK_S = 50e-6
 
 
-class Deserted(RuntimeError):
+class StoreGone(RuntimeError):
     """The store is gone, and so is rank 0."""
 
 
-class Ballots:
+class StoreAllGather:
     """Every rank casts a vote. The last to do so counts them, and leaves the result for the others."""
 
     def __init__(self) -> None:
@@ -115,4 +115,4 @@ def _deserted() -> Iterator[None]:
     try:
         yield
     except dist.DistError as error:
-        raise Deserted("Rank 0 and its store are gone.") from error
+        raise StoreGone("Rank 0 and its store are gone.") from error

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from .. import processes
-from ..protocol.saved_state import Stamp, Taint, slots_of
+from ..protocol.saved_state import RestoreRecord, Taint, slots_of
 from .copying import Destination
 from .slots import Slot
 
@@ -17,7 +17,7 @@ def main() -> None:
     processes.die_with(daemon)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm signals every process; the daemon keeps the time
     memory = Path(place)
-    stamp = Stamp.read(memory)
+    stamp = RestoreRecord.read(memory)
     assert stamp is not None
     assert stamp.folder is not None
     to = Destination(Path(stamp.folder), stamp.era, keep, Taint.all_in(memory), _emit)

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from .. import runtime
 from ..policy import snapshot_choice as policy
-from ..protocol.saved_state import FORMAT, LEAVING, Key, Setup, Stamp, Taint, drafts_of, names_in
+from ..protocol.saved_state import FORMAT, LEAVING, Key, RestoreRecord, Setup, Taint, drafts_of, names_in
 from . import folder as folders
 from . import generators
-from .all_gather import Ballots
+from .all_gather import StoreAllGather
 from .buckets import Buckets
 from .copying import Destination, announce, reason
 from .errors import Damaged, StateError
@@ -35,7 +35,7 @@ class Candidate(NamedTuple):
 class Restoring:
     """Every rank takes every step here together."""
 
-    def __init__(self, setup: Setup, ballots: Ballots, slots: list[Slot]) -> None:
+    def __init__(self, setup: Setup, ballots: StoreAllGather, slots: list[Slot]) -> None:
         self._setup, self._ballots, self._slots = setup, ballots, slots
         self._memory = None if setup.memory is None else Path(setup.memory)
         survey = self._agree(self._survey(), _count_surveys)
@@ -51,7 +51,7 @@ class Restoring:
         if self.folder is not None and (self._moved or survey["signs"]):
             self._hand_over(self.folder, survey["stamp"], all_here=survey["all_here"])
         if self._memory is not None:
-            Stamp(self.era, survey["folder"]).write(self._memory)
+            RestoreRecord(self.era, survey["folder"]).write(self._memory)
         self.copies: list[Copy] = []
         if self.folder is not None:
             listing = self._agree(self._begin_era(self.folder) if ballots.rank == 0 else {}, _first)
@@ -99,7 +99,7 @@ class Restoring:
     def _survey(self) -> dict[str, Any]:
         ballots, memory = self._ballots, self._memory
         labels = [slot.label for slot in self._slots if slot.label is not None]
-        stamp = memory and Stamp.read(memory)
+        stamp = memory and RestoreRecord.read(memory)
         vote: dict[str, Any] = {
             "held": list(holding(self._slots).items()),
             "seats": sorted({(label.rank, label.world_size) for label in labels}),

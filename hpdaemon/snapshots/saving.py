@@ -18,7 +18,7 @@ import torch
 from ..policy import snapshot_choice as policy
 from ..policy.snapshot_choice import Holding, Plan
 from ..protocol.saved_state import SLOTS, Key
-from .all_gather import Ballots, Deserted
+from .all_gather import StoreAllGather, StoreGone
 from .contents import Capture
 from .copying import Copier, announce, reason
 from .errors import StateError
@@ -31,7 +31,12 @@ INLINE_BYTES = 2**23
 
 class Saver:
     def __init__(
-        self, era: int, ballots: Ballots, slots: list[Slot], whole: policy.Snapshots, copier: Copier | None
+        self,
+        era: int,
+        ballots: StoreAllGather,
+        slots: list[Slot],
+        whole: policy.Snapshots,
+        copier: Copier | None,
     ) -> None:
         self._era, self._serial = era, 0
         self._ballots = ballots
@@ -46,7 +51,7 @@ class Saver:
         text = capture.contents.encode()
         try:
             plan = self._planned.result()
-        except Deserted:
+        except StoreGone:
             self._skip("rank 0 has ended")  # the script's next collective has its own word for that
             return
         self._serial += 1

@@ -15,7 +15,7 @@ from typing import Any
 from .. import runtime
 from ..protocol import rank as shared
 from ..protocol.saved_state import SETUP_VARIABLE, SLOTS, Setup, Taint, slots_of
-from .all_gather import Ballots
+from .all_gather import StoreAllGather
 from .buckets import Buckets
 from .contents import capture
 from .copying import Copier, Destination, announce, load_writer, reason
@@ -35,7 +35,7 @@ class Session:
         self._pid = os.getpid()
         self.closed = False
         self._buckets = Buckets()
-        ballots = Ballots()
+        ballots = StoreAllGather()
         setup, self._slots = _attach(_setup(), ballots)
         #: With no daemon's memory, nobody else can write the last copy.
         self._alone = setup.memory is None
@@ -121,7 +121,7 @@ class Session:
             try:
                 taint.record(to.folder)
             except OSError as error:
-                announce("state_not_copied", "error", summary=taint.plea(to.folder, reason(error)))
+                announce("state_not_copied", "error", summary=taint.message(to.folder, reason(error)))
 
 
 def _setup() -> Setup:
@@ -138,7 +138,7 @@ def _setup() -> Setup:
     return Setup.of(settings.load(), [program, *arguments])
 
 
-def _attach(setup: Setup, ballots: Ballots) -> tuple[Setup, list[Slot]]:
+def _attach(setup: Setup, ballots: StoreAllGather) -> tuple[Setup, list[Slot]]:
     """This rank's slots in the daemon's memory, or private ones if it cannot have those."""
     if setup.memory is not None:
         paths = slots_of(Path(setup.memory), ballots.rank - setup.first_rank)

@@ -181,12 +181,12 @@ class _Subject:
             "unaudited": self._unaudited.get("forward"),
         }
         ballots = peers.poll("model/step", ballot, replicas)
-        troubles = [ballot["trouble"] for ballot in ballots.values() if ballot["trouble"]]
+        warnings = [ballot["trouble"] for ballot in ballots.values() if ballot["trouble"]]
         parameters = votes.vote(
             {rank: ballot["parameters"] for rank, ballot in ballots.items()}, "parameters"
         )
-        if troubles:
-            parameters = Finding("skipped", troubles[0])
+        if warnings:
+            parameters = Finding("skipped", warnings[0])
         elif parameters.state != "pass":
             parameters = self._name_parameter(peers, replicas, prints, parameters)
             if any(ballot["writes"] for ballot in ballots.values()):

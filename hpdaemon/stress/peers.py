@@ -286,8 +286,8 @@ class Peers:
                 dist.destroy_process_group(group)
 
 
-def _raise_first(troubles: Mapping[int, str]) -> None:
-    for rank, trouble in troubles.items():
+def _raise_first(warnings: Mapping[int, str]) -> None:
+    for rank, trouble in warnings.items():
         if trouble:
             raise CannotJudge(f"rank {rank}: {trouble}")
 

@@ -1,4 +1,4 @@
-"""The daemon's side of telemetry. It only hands things to the courier's thread, and so never waits."""
+"""The daemon's side of telemetry. It only hands things to the sender's thread, and so never waits."""
 
 import asyncio
 import contextlib
@@ -11,8 +11,8 @@ from ..protocol.delivery import MAX_MESSAGE_BYTES, Priority, priority
 from ..protocol.events import VERSION, Event, encode, timestamp
 from ..settings import Settings
 from . import mqtt
-from .sender import EXIT_S, Courier
-from .warnings import Notice, Troubles
+from .sender import EXIT_S, Sender
+from .warnings import Notice, Warnings
 
 #: What may wait in memory for a slow disk. Each priority has a little more room than the one below.
 QUEUE_BYTES = 4 * 2**20
@@ -31,10 +31,10 @@ class Publisher:
         self._settings = settings
         self._status = status
         self._notice = notice
-        self._troubles = Troubles(self._relay)
-        self._courier = Courier(settings, self._troubles, self._take)
-        self._courier_loop = asyncio.new_event_loop()
-        self._courier_loop.set_default_executor(mqtt.DetachedExecutor())
+        self._warnings = Warnings(self._relay)
+        self._sender = Sender(settings, self._warnings, self._take)
+        self._sender_loop = asyncio.new_event_loop()
+        self._sender_loop.set_default_executor(mqtt.DetachedExecutor())
         self._lock = threading.Lock()
         self._queue: list[tuple[Priority, str]] = []
         self._queued = 0
@@ -47,7 +47,7 @@ class Publisher:
     @property
     def problem(self) -> str | None:
         """What keeps events from the broker or the disk, in words."""
-        return " ".join(self._troubles.sentences) or None
+        return " ".join(self._warnings.sentences) or None
 
     @property
     def congested(self) -> bool:
@@ -58,14 +58,14 @@ class Publisher:
         """Queue an event, of which `line` is the encoded form."""
         level = priority(event)
         if self._queued > QUEUE_BYTES + level * RESERVE_BYTES or len(line) > MAX_MESSAGE_BYTES // 2:
-            self._troubles.dropped(1)
+            self._warnings.dropped(1)
             return
         with self._lock:
             first = not self._queue
             self._queue.append((level, line))
             self._queued += len(line)
         if first:
-            self._hand_over(self._courier.events_arrived)
+            self._hand_over(self._sender.events_arrived)
         if level is Priority.METRICS:
             self._note_metrics(event)
         elif event["event"] == "generation_started":
@@ -81,7 +81,7 @@ class Publisher:
         self._ended = asyncio.Event()
         self._open = True
         self._beat()
-        threading.Thread(target=self._run, name="courier", daemon=True).start()
+        threading.Thread(target=self._run, name="sender", daemon=True).start()
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -91,17 +91,17 @@ class Publisher:
         for timer in (self._heartbeat, self._latest_timer):
             if timer is not None:
                 timer.cancel()
-        self._hand_over(self._courier.leave)
+        self._hand_over(self._sender.leave)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(EXIT_S + 1):
                 await self._ended.wait()
 
     def _run(self) -> None:
         try:
-            with asyncio.Runner(loop_factory=lambda: self._courier_loop) as runner:
-                runner.run(self._courier.run())
+            with asyncio.Runner(loop_factory=lambda: self._sender_loop) as runner:
+                runner.run(self._sender.run())
         except Exception as error:  # training goes on without telemetry, and the operator is told
-            self._troubles.set(
+            self._warnings.set(
                 "telemetry_failed", f"Telemetry has stopped after an internal error: {error!r}"
             )
         finally:
@@ -109,8 +109,8 @@ class Publisher:
                 self._loop.call_soon_threadsafe(self._ended.set)
 
     def _hand_over(self, action: Callable[..., None], *arguments: object) -> None:
-        with contextlib.suppress(RuntimeError):  # the courier has ended
-            self._courier_loop.call_soon_threadsafe(action, *arguments)
+        with contextlib.suppress(RuntimeError):  # the sender has ended
+            self._sender_loop.call_soon_threadsafe(action, *arguments)
 
     def _relay(self, event: str, level: str, fields: dict[str, Any]) -> None:
         with contextlib.suppress(RuntimeError):  # the daemon has ended
@@ -126,7 +126,7 @@ class Publisher:
         if self._heartbeat is not None:
             self._heartbeat.cancel()
         self._heartbeat = self._loop.call_later(self._settings.heartbeat_interval, self._beat)
-        self._hand_over(self._courier.set_status, self._status() | {"heartbeat": timestamp(time.time())})
+        self._hand_over(self._sender.set_status, self._status() | {"heartbeat": timestamp(time.time())})
 
     def _note_metrics(self, event: Event) -> None:
         if not self._open or not isinstance(values := event.get("values"), dict):
@@ -151,4 +151,4 @@ class Publisher:
         }
         host = ranks.pop(None, None)
         payload = {"v": VERSION, "node": self._settings.node, "ranks": ranks, "host": host}
-        self._hand_over(self._courier.set_metrics, encode(payload))
+        self._hand_over(self._sender.set_metrics, encode(payload))

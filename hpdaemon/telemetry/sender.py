@@ -20,8 +20,8 @@ from ..settings import Settings
 from . import mqtt
 from .flow import ASK_AFTER_S, Flow
 from .spool import BATCH_EVENTS, Spool
-from .spool_directory import Shelf
-from .warnings import Troubles
+from .spool_directory import SpoolDirectory
+from .warnings import Warnings
 
 COMMIT_EVERY_S = 0.05
 METRICS_EVERY_S = 1.0
@@ -40,14 +40,14 @@ def _home(state_dir: Path) -> str:
     return hashlib.sha256(os.fsencode(f"{boot}{socket.gethostname()}{state_dir.resolve()}")).hexdigest()[:16]
 
 
-class Courier:
-    """Every method runs on the courier's own event loop, where it may wait for the disk."""
+class Sender:
+    """Every method runs on the sender's own event loop, where it may wait for the disk."""
 
     def __init__(
-        self, settings: Settings, troubles: Troubles, take: Callable[[], list[tuple[Priority, str]]]
+        self, settings: Settings, warnings: Warnings, take: Callable[[], list[tuple[Priority, str]]]
     ) -> None:
         self._settings = settings
-        self._troubles = troubles
+        self._warnings = warnings
         self._take = take
         self._daemon = os.urandom(8).hex()
         self._home = ""
@@ -82,14 +82,16 @@ class Courier:
 
     async def run(self) -> None:
         self._home = _home(self._settings.state_dir)
-        self._shelf = Shelf(self._settings.state_dir / "spool", self._settings.spool_size, self._troubles)
-        with contextlib.closing(self._shelf):
+        self._directory = SpoolDirectory(
+            self._settings.state_dir / "spool", self._settings.spool_size, self._warnings
+        )
+        with contextlib.closing(self._directory):
             async with asyncio.TaskGroup() as tasks:
                 chores = [tasks.create_task(self._keep_committing()), tasks.create_task(self._keep_tending())]
                 talking = tasks.create_task(self._keep_connected())
                 await self._dismissed.wait()
                 self._commit()
-                if self._troubles.tell_drops(now=True):
+                if self._warnings.tell_drops(now=True):
                     await asyncio.sleep(COMMIT_EVERY_S * 2)  # the notice comes back as an event
                 self._leaving.set()
                 self._stirred.set()
@@ -108,8 +110,8 @@ class Courier:
     def _commit(self) -> int:
         events, held_before = self._take(), self._held_back
         if events:
-            self._troubles.dropped(self._shelf.use(lambda spool: spool.append(events)))
-            self._troubles.tell_drops()
+            self._warnings.dropped(self._directory.use(lambda spool: spool.append(events)))
+            self._warnings.tell_drops()
             self._held_back += len(events)
             if self._held_back >= BATCH_EVENTS or any(priority for priority, _ in events):
                 self._send_at = 0.0
@@ -120,12 +122,12 @@ class Courier:
     async def _keep_tending(self) -> None:
         while True:
             await asyncio.sleep(min(TEND_EVERY_S, self._settings.heartbeat_interval))
-            self._shelf.tend()
+            self._directory.tend()
             self._send_at = 0.0
-            self._troubles.tell_drops()
+            self._warnings.tell_drops()
             if self._twin_heard is not None and time.monotonic() > self._twin_heard:
                 self._twin_heard = None
-                self._troubles.clear("node_name_conflict")
+                self._warnings.clear("node_name_conflict")
             self._stirred.set()
 
     async def _keep_connected(self) -> None:
@@ -140,15 +142,15 @@ class Courier:
             try:
                 async with mqtt.connect(self._settings, f"hpd{self._daemon}", self._receive, will) as broker:
                     self._connected_at = time.monotonic()
-                    if self._troubles.clear("mqtt_unavailable"):
-                        self._troubles.tell("mqtt_connected", "info", "Connected to the broker.")
+                    if self._warnings.clear("mqtt_unavailable"):
+                        self._warnings.tell("mqtt_connected", "info", "Connected to the broker.")
                     await broker.subscribe([node_topic(node, "ack"), node_topic(node, "status")])
                     await self._converse(broker)
                     await self._publish_status(broker, self._gone("exited"))
                     await broker.disconnect()
                     return
             except mqtt.BrokerError as error:
-                self._troubles.set("mqtt_unavailable", str(error))
+                self._warnings.set("mqtt_unavailable", str(error))
             if self._connected_at and time.monotonic() - self._connected_at > mqtt.ANSWER_S:
                 pauses = mqtt.pauses()
             self._connected_at = 0.0
@@ -194,24 +196,24 @@ class Courier:
         acks, self._acks = self._acks, []
         for ack in acks:
             if self._flow.heard(ack, now, news=self._acknowledge(Position(ack.stream, ack.seq))):
-                self._shelf.use(Spool.rewind)
+                self._directory.use(Spool.rewind)
                 self._send_at = 0.0
-        waiting = self._shelf.use(Spool.awaited) is not None
+        waiting = self._directory.use(Spool.awaited) is not None
         if not waiting:
             self._flow.settled()
         elif self._flow.should_ask(now):
             self._status_due = True
         if not self._flow.aggregator_present:
-            self._shelf.use(Spool.skip_repeats)
+            self._directory.use(Spool.skip_repeats)
         return waiting
 
     def _acknowledge(self, position: Position) -> bool:
-        return self._shelf.use(lambda spool: spool.acknowledge(position))
+        return self._directory.use(lambda spool: spool.acknowledge(position))
 
     async def _send_batch(self, broker: mqtt.Connection) -> bool:
         """Returns whether there was one."""
         self._held_back = 0
-        unsent = self._shelf.use(Spool.unsent)
+        unsent = self._directory.use(Spool.unsent)
         if unsent is None:
             return False
         if unsent.last:
@@ -222,16 +224,16 @@ class Courier:
             await broker.publish(node_topic(self._settings.node, "alerts"), alert)
         await broker.publish(node_topic(self._settings.node, "events"), delivery.encode_batch(batch))
         end = Position(unsent.stream, unsent.seqs[-1])
-        self._shelf.use(lambda spool: spool.mark_published(end))
+        self._directory.use(lambda spool: spool.mark_published(end))
         self._flow.sent(end, time.monotonic())
         return True
 
     async def _publish_status(self, broker: mqtt.Connection, status: dict[str, Any]) -> None:
         """The status doubles as the question to the aggregator: do you have everything up to `sent`?"""
-        stream, awaited = self._shelf.use(lambda spool: (spool.stream, spool.awaited()))
+        stream, awaited = self._directory.use(lambda spool: (spool.stream, spool.awaited()))
         payload = self._identity() | {"heartbeat": timestamp(time.time())} | status
         payload |= {"stream": stream, "sent": awaited or (stream, 0), "attempt": self._flow.attempt}
-        payload |= {"acknowledged": self._flow.aggregator_present, "problems": self._troubles.sentences}
+        payload |= {"acknowledged": self._flow.aggregator_present, "problems": self._warnings.sentences}
         await broker.publish(node_topic(self._settings.node, "status"), encode(payload), retain=True)
 
     def _identity(self) -> dict[str, Any]:
@@ -266,7 +268,7 @@ class Courier:
         elif status.get("home", self._home) != self._home:
             self._status_due |= self._twin_heard is None  # so that it finds out too
             self._twin_heard = time.monotonic() + 3 * max(self._settings.heartbeat_interval, TEND_EVERY_S)
-            self._troubles.set(
+            self._warnings.set(
                 "node_name_conflict",
                 f"Another machine or state folder also publishes as the node {self._settings.node}. "
                 "No event is lost, but the two look like one. Give each its own HPD_NODE.",
@@ -276,17 +278,17 @@ class Courier:
         """A broker reports success for a publish that its ACL denies. Only the missing echo shows it."""
         topics = node_topic(self._settings.node, "events").removesuffix("events")
         if self._flow.stuck:
-            self._troubles.set(
+            self._warnings.set(
                 "mqtt_denied",
                 "The aggregator hears this node but gets none of its events. "
                 f"Check the broker's ACL for {topics}events, and its limit on message size.",
             )
         elif self._echoed:
             self._echo_due = None
-            self._troubles.clear("mqtt_denied")
+            self._warnings.clear("mqtt_denied")
         elif self._echo_due is not None and now >= self._echo_due:
             self._echo_due = None
-            self._troubles.set(
+            self._warnings.set(
                 "mqtt_denied",
                 f"The broker does not pass on this node's messages. Its ACL should let this user write under "
                 f"{topics} and read status and ack there. Does the user name match HPD_NODE?",

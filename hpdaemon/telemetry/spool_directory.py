@@ -9,7 +9,7 @@ from typing import BinaryIO, TypeVar
 
 from .database import NewerFormatError, claim, open_database
 from .spool import FORMAT, SCHEMA, Spool, is_damage
-from .warnings import Troubles
+from .warnings import Warnings
 
 MEMORY_BYTES = 8 * 2**20
 
@@ -19,13 +19,13 @@ _PRAGMAS = "PRAGMA locking_mode=EXCLUSIVE; PRAGMA synchronous=NORMAL; PRAGMA cac
 T = TypeVar("T")
 
 
-class Shelf:
+class SpoolDirectory:
     """Always has a spool that works: on disk if it can, else in memory until the disk is back."""
 
-    def __init__(self, folder: Path, limit: int, troubles: Troubles) -> None:
+    def __init__(self, folder: Path, limit: int, warnings: Warnings) -> None:
         self._folder = folder
         self._limit = limit
-        self._troubles = troubles
+        self._warnings = warnings
         self._held: tuple[Path, BinaryIO] | None = None
         self._refused: set[Path] = set()
         self._spool = self._in_memory()
@@ -54,7 +54,7 @@ class Shelf:
                 if self._held and path != self._held[0] and (opened := self._open(path)):
                     with opened[1], contextlib.closing(opened[0]) as left:
                         if not left.empty:
-                            self._troubles.dropped(self._spool.absorb(left))
+                            self._warnings.dropped(self._spool.absorb(left))
         except (OSError, sqlite3.Error) as error:
             if self._held is None:
                 self._report_disk(error)
@@ -77,11 +77,11 @@ class Shelf:
                 with contextlib.ExitStack() as undo:
                     undo.enter_context(lock)
                     undo.callback(spool.close)
-                    self._troubles.dropped(spool.absorb(self._spool))
+                    self._warnings.dropped(spool.absorb(self._spool))
                     undo.pop_all()
                 self._spool.close()
                 self._held, self._spool = (path, lock), spool
-                self._troubles.clear("spool_unwritable")
+                self._warnings.clear("spool_unwritable")
                 return
 
     def _open(self, path: Path) -> tuple[Spool, BinaryIO] | None:
@@ -98,7 +98,7 @@ class Shelf:
         except NewerFormatError as error:
             lock.close()
             self._refused.add(path)
-            self._troubles.tell("spool_refused", "error", f"{error} Events go to another spool.")
+            self._warnings.tell("spool_refused", "error", f"{error} Events go to another spool.")
             return None
         except BaseException:
             lock.close()
@@ -119,7 +119,7 @@ class Shelf:
         Path(f"{aside}-wal").unlink(missing_ok=True)
         with contextlib.suppress(FileNotFoundError):
             Path(f"{path}-wal").replace(f"{aside}-wal")
-        self._troubles.tell(
+        self._warnings.tell(
             "spool_corrupt",
             "error",
             f"The spool was damaged ({error}) and is set aside as {aside}. "
@@ -128,7 +128,7 @@ class Shelf:
         spool = self._load(path)
         with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(aside)) as damaged:
             damaged.execute("PRAGMA locking_mode=EXCLUSIVE")
-            self._troubles.dropped(spool.copy_from(damaged))
+            self._warnings.dropped(spool.copy_from(damaged))
         return spool
 
     def _give_up(self, path: Path, error: sqlite3.Error) -> None:
@@ -142,7 +142,7 @@ class Shelf:
 
     def _report_disk(self, error: Exception) -> None:
         reason = error.strerror if isinstance(error, OSError) else error
-        self._troubles.set(
+        self._warnings.set(
             "spool_unwritable",
             f"The spool in {self._folder} cannot be written ({reason}). "
             "Events are still published, but wait in memory and would be lost if this daemon ended.",

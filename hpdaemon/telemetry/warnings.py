@@ -12,7 +12,7 @@ REPEAT_AFTER_S = 600.0
 DROPS_EVERY_S = 10.0
 
 
-class Troubles:
+class Warnings:
     def __init__(self, notice: Notice) -> None:
         self._notice = notice
         self._open: dict[str, str] = {}

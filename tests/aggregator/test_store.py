@@ -48,12 +48,12 @@ async def test_nothing_is_acknowledged_or_lost_while_the_disk_is_full(open_hub):
     pages = hub.database.execute("PRAGMA page_count").fetchone()[0]
     hub.database.execute(f"PRAGMA max_page_count={pages}")
     feed.events(events)
-    assert "cannot be written" in hub.troubles.sentences[0]
+    assert "cannot be written" in hub.warnings.sentences[0]
     assert hub.ingest.answer("node", Position("s", 200), "a") == ("s", 0, "a")
     hub.database.execute("PRAGMA max_page_count=100000")
     hub.commit()
     assert names(hub) == {"tick": 200}
-    assert hub.troubles.sentences == []
+    assert hub.warnings.sentences == []
 
 
 async def test_by_size_metrics_go_first_and_their_chart_stays(open_hub):

@@ -46,7 +46,7 @@ def usual(windows):
 
 def witness_s():
     return (
-        int(Path(f"/proc/self/task/{process.page[progress.WITNESS_THREAD]}/schedstat").read_text().split()[0])
+        int(Path(f"/proc/self/task/{process.page[progress.MONITOR_THREAD]}/schedstat").read_text().split()[0])
         / 1e9
     )
 
@@ -59,6 +59,6 @@ timed, untimed = zip(
     *((window(), window_untimed()) for _ in range(steps // 2 // progress.WINDOW_STEPS)), strict=True
 )
 if dist.get_rank() == 0:
-    witness = (witness_s() - witness_before) / steps
-    print(json.dumps({"timing its waits": usual(timed) - usual(untimed), "the witness": witness}))
+    monitor = (witness_s() - witness_before) / steps
+    print(json.dumps({"timing its waits": usual(timed) - usual(untimed), "the witness": monitor}))
 dist.destroy_process_group()

@@ -51,7 +51,7 @@ def diagnosis(*ranks, idle_s=60):
     for number, rank in enumerate(ranks):
         recorders = rank if isinstance(rank, tuple) else (rank,)
         found = ask(recorders, len(ranks), lambda each: each.describe(None, {}))
-        told.append(rank_status.Testimony(number, answered=True, idle_s=idle_s, groups=found, may_wait=True))
+        told.append(rank_status.RankStatus(number, answered=True, idle_s=idle_s, groups=found, may_wait=True))
     return diagnose(told, len(ranks), 5.0)
 
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import hpdaemon
-from hpdaemon.loggers import once, stdlib
+from hpdaemon.loggers import once, stdlib, structured
 from hpdaemon.runtime import global_rank
 
 

@@ -11,10 +11,10 @@ import random
 from dataclasses import dataclass, field, replace
 
 from hpdaemon.policy.follower import Move, follow, is_stale
-from hpdaemon.policy.lead import Announce, Lead, Record, Tell
+from hpdaemon.policy.lead import Announce, Lead, Tell, WriteRoster
 from hpdaemon.policy.membership import MembershipRules, takeover_delay
 from hpdaemon.policy.restart import RestartRules
-from hpdaemon.protocol.cluster import Activity, Certainty, Fault, Report, Roster, Verb
+from hpdaemon.protocol.cluster import Activity, Certainty, Fault, Phase, Report, Roster
 
 TIMEOUT_S = 3.0
 TICK_S = 0.5
@@ -75,12 +75,12 @@ class Node:
         last, self.order = self.order, order
         self.report, move = follow(self.report, order)
         if move is Move.START:
-            self.ranks = (order.store_port, order.ledger.run, order.ledger.generation, order.ledger.nodes)
+            self.ranks = (order.store_port, order.record.run, order.record.generation, order.record.nodes)
             self.moved_at = self.world.now
             self.world.check()
         elif move is Move.STOP:
             self.stop()
-        if last is None or (last.verb, last.ledger) != (order.verb, order.ledger):
+        if last is None or (last.phase, last.record) != (order.phase, order.record):
             self.update()
 
     def stop(self, fault=None):
@@ -122,7 +122,7 @@ class Node:
                     link = self.links[node]
                     link.last_order = order
                     self.world.send(self, link.node, link.node.obey, link, order)
-                case Record(members):
+                case WriteRoster(members):
                     self.wanted = members
                 case Announce("incident", _, fields):
                     self.world.incidents.append(fields)
@@ -308,7 +308,7 @@ def play(seed, *, faults=25, **options):
     for _ in range(30):
         world.run(10)
         settled = world.whole()
-        leads = [node.lead for node in world.nodes if node.lead and node.lead.order.verb is Verb.RUN]
+        leads = [node.lead for node in world.nodes if node.lead and node.lead.order.phase is Phase.RUN]
         if leads and [ranks[3] for ranks in settled] == [world.rules.sizes[-1]]:
             world.run(25)
             if world.whole() == settled:

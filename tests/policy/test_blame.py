@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from hpdaemon.policy.blame import Ending, first_fault
 from hpdaemon.policy.incident import root_cause
-from hpdaemon.protocol.cluster import Certainty, Fault, Report, Seat
+from hpdaemon.protocol.cluster import Assignment, Certainty, Fault, Report
 
 GLOO = "RuntimeError: [gloo/transport/tcp/pair.cc:553] Connection closed by peer [127.0.0.1]:52370"
 
@@ -75,16 +75,16 @@ def test_out_of_memory_is_told_from_a_crash(ending, oom_killed, cause):
 
 
 def test_across_nodes_the_kind_of_fault_decides_and_not_who_was_heard_first():
-    seats = {"a": Seat("1", 0, 0, 2), "b": Seat("2", 1, 2, 2)}
+    assignments = {"a": Assignment("1", 0, 0, 2), "b": Assignment("2", 1, 2, 2)}
     names = {"a": "A", "b": "B"}
     echo = Report("a", "1", "A", 2, fault=first_fault([raised(0, 1.0, GLOO)]))
     original = Report("b", "2", "B", 2, fault=first_fault([raised(3, 9999.0, "KeyError")]))
-    assert root_cause([echo, original], [], seats, [], names).culprits == (3,)
-    lost = root_cause([echo], [], seats, ["b"], names)
+    assert root_cause([echo, original], [], assignments, [], names).culprits == (3,)
+    lost = root_cause([echo], [], assignments, ["b"], names)
     assert (lost.cause, lost.culprits) == ("node_lost", (2, 3))
-    assert root_cause([echo], [], seats, [], names).culprits == ()
-    assert root_cause([echo], ["b"], seats, [], names).culprits == (2, 3)
-    assert root_cause([echo], ["b", "c"], seats, [], names).culprits == ()
+    assert root_cause([echo], [], assignments, [], names).culprits == ()
+    assert root_cause([echo], ["b"], assignments, [], names).culprits == (2, 3)
+    assert root_cause([echo], ["b", "c"], assignments, [], names).culprits == ()
 
 
 def test_an_interface_that_gloo_cannot_find_is_the_ranks_own_error():
@@ -113,7 +113,7 @@ def test_the_suspect_of_a_stall_is_named_after_a_timeout_and_after_no_other_fail
 
     def fault(ending):
         report = Report("a", "1", "A", 2, fault=first_fault([ending]))
-        return root_cause([report], [], {"a": Seat("1", 0, 0, 2)}, [], {"a": "A"}, suspected)
+        return root_cause([report], [], {"a": Assignment("1", 0, 0, 2)}, [], {"a": "A"}, suspected)
 
     timed_out = fault(aborted(660))
     assert (timed_out.culprits, timed_out.evidence["aborted"]["signal"]) == ((1,), "SIGABRT")

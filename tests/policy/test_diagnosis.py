@@ -20,7 +20,7 @@ def rank(number, *groups, line=10, **more):
     pending = [call.op for each in groups for call in each.calls if call.pending]
     told = {"answered": True, "idle_s": 60.0, "condition": Condition.ASLEEP} | more
     stack = (Frame("/job/train.py", line, "main"),)
-    return rank_status.Testimony(
+    return rank_status.RankStatus(
         number, stack=stack, groups=groups, blocked_in=next(iter(pending), None), **told
     )
 
@@ -62,7 +62,7 @@ def test_the_rank_that_has_not_come_is_named_and_none_that_waits(world, way, ord
 def test_no_victim_is_named_whichever_answers_are_missing(world, unheard, mute):
     size, culprit = world
     ranks = all_waiting_but(size, rank(culprit, group(range(size), 6)))
-    ranks = [rank_status.Testimony(each.rank, idle_s=60) if each.rank in mute else each for each in ranks]
+    ranks = [rank_status.RankStatus(each.rank, idle_s=60) if each.rank in mute else each for each in ranks]
 
     found = diagnose([each for each in ranks if each.rank not in unheard], size, USUAL_S)
 
@@ -114,7 +114,7 @@ def test_a_short_wait_in_a_moving_job_is_no_finding():
 
 
 def test_a_rank_that_works_on_after_the_others_are_done_is_left_alone():
-    found = diagnose([rank(0, group(range(2), 7)), rank_status.Testimony(1, exit_code=0)], 2, USUAL_S)
+    found = diagnose([rank(0, group(range(2), 7)), rank_status.RankStatus(1, exit_code=0)], 2, USUAL_S)
     assert (found.culprits, found.gist.finishing) == ((), True)
 
 

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from hpdaemon.policy.follower import Move, follow
-from hpdaemon.policy.lead import Announce, Lead, Record, Tell
+from hpdaemon.policy.lead import Announce, Lead, Tell, WriteRoster
 from hpdaemon.policy.membership import MembershipRules
 from hpdaemon.policy.restart import RestartRules
-from hpdaemon.protocol.cluster import Activity, Certainty, Fault, Report, Verb
+from hpdaemon.protocol.cluster import Activity, Certainty, Fault, Phase, Report
 
 CRASH = Fault("crash", (0,), "Rank 0 crashed.", 3, Certainty.ORIGINAL)
 
@@ -21,7 +21,7 @@ class Job:
 
     @property
     def members(self):
-        return "".join(self.lead.seats) if self.lead.order.verb is Verb.RUN else None
+        return "".join(self.lead.assignments) if self.lead.order.phase is Phase.RUN else None
 
     def join(self, node):
         self.say(Report(node, f"{node}@{self.now}", node, 1, activity=Activity.READY))
@@ -57,7 +57,7 @@ class Job:
                         self.lead.heard(report, self.now)
                 case Announce(event, _, fields):
                     self.events.append((event, fields))
-                case Record(members):
+                case WriteRoster(members):
                     self.records.append(members)
 
 
@@ -99,7 +99,7 @@ def test_a_node_must_stay_a_while_before_the_job_grows_and_longer_each_time_it_w
             job.wait(1)
         probations.append(job.now - joined)
     assert probations == [10, 20, 40]
-    assert job.lead.order.ledger.restarts_used == 3
+    assert job.lead.order.record.restarts_used == 3
 
 
 def test_a_lost_link_stops_nothing_while_ranks_make_steps():
@@ -108,7 +108,7 @@ def test_a_lost_link_stops_nothing_while_ranks_make_steps():
     job.wait(1000, stalled=False)
     job.say(job.reports["b"])
     job.wait(1000, stalled=True)
-    assert (job.members, job.lead.order.ledger.generation) == ("ab", 0)
+    assert (job.members, job.lead.order.record.generation) == ("ab", 0)
 
 
 def test_the_same_members_restart_without_etcd_and_a_change_waits_for_it():
@@ -128,5 +128,5 @@ def test_corruption_moves_the_job_to_a_spare_or_ends_it():
     job.fail("a", corruption)
     assert job.members == "ac"
     job.fail("a", corruption)
-    assert (job.lead.order.verb, job.lead.order.exit_code) == (Verb.FINISH, 86)
+    assert (job.lead.order.phase, job.lead.order.exit_code) == (Phase.FINISH, 86)
     assert "Without c" in job.lead.order.reason

@@ -72,7 +72,7 @@ def test_jobs_differ_by_command_line_and_working_folder_unless_they_are_named():
         (["train.py", "--lr", "1"], "/b"),
         (["train.py", "--lr 1"], "/a"),
     ]
-    assert one not in {job_folder(None, words, cwd) for words, cwd in others}
+    assert one not in {job_folder(None, argv, cwd) for argv, cwd in others}
     assert job_folder("x", ["a.py"], "/a") == job_folder("x", ["-m", "b"], "/b")
     assert job_folder("../x", ["a.py"], "/a") != job_folder("x", ["a.py"], "/a")
     assert "/" not in job_folder("../x", ["a.py"], "/a")

@@ -5,19 +5,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpdaemon.policy.stalls import Gist, Move, StallRules, Stalls, combine
-from hpdaemon.protocol.progress import Pulse
+from hpdaemon.protocol.progress import Progress
 
 TICK_S = 0.25
 AUTO = StallRules()
 
 
-def stall(stalls, seconds, *, blocked=False, gist=None, began=0.0, **pulse):
+def stall(stalls, seconds, *, blocked=False, gist=None, began=0.0, **progress):
     """The moves made during a stall, each with its time. `blocked`: ranks wait in a collective all along."""
     moves = []
-    timeout_s = pulse.get("group_timeout_s")
+    timeout_s = progress.get("group_timeout_s")
     for tick in range(int(seconds / TICK_S) + 1):
         idle_s = tick * TICK_S
-        now = Pulse(idle_s, expiry_s=timeout_s and timeout_s - idle_s, **pulse)
+        now = Progress(idle_s, expiry_s=timeout_s and timeout_s - idle_s, **progress)
         move = stalls.beat(now, began + idle_s).move
         if move is Move.EXAMINE:
             left_s = timeout_s - idle_s if blocked else inf
@@ -77,9 +77,9 @@ def test_nothing_is_ended_with_a_node_unheard_or_a_job_that_is_ending_anyway(gis
 def test_a_timeout_that_comes_before_us_is_still_the_hang_that_was_diagnosed():
     stalls = Stalls(AUTO)
     stall(stalls, 27, blocked=True, group_timeout_s=30)
-    assert stalls.beat(Pulse(30.5, failed=True, group_timeout_s=30), 30.5).move is Move.END_LATE
+    assert stalls.beat(Progress(30.5, failed=True, group_timeout_s=30), 30.5).move is Move.END_LATE
 
 
 def test_progress_or_an_allowance_on_one_node_holds_for_all():
-    whole = combine([Pulse(90, allowed_s=600, allowed_for="save"), Pulse(0.1, group_timeout_s=30)])
+    whole = combine([Progress(90, allowed_s=600, allowed_for="save"), Progress(0.1, group_timeout_s=30)])
     assert (whole.idle_s, whole.allowed_s, whole.allowed_for, whole.group_timeout_s) == (0.1, 600, "save", 30)

@@ -18,8 +18,8 @@ from hpdaemon.telemetry import flow, spool
 from hpdaemon.telemetry.database import used_bytes
 from hpdaemon.telemetry.flow import Flow
 from hpdaemon.telemetry.spool import Spool
-from hpdaemon.telemetry.spool_directory import Shelf
-from hpdaemon.telemetry.warnings import Troubles
+from hpdaemon.telemetry.spool_directory import SpoolDirectory
+from hpdaemon.telemetry.warnings import Warnings
 from tests.brokers import event
 
 MIB = 2**20
@@ -49,10 +49,10 @@ def told():
 
 
 @pytest.fixture
-def shelf(tmp_path, told):
+def directory(tmp_path, told):
     def make():
-        troubles = Troubles(lambda name, _, fields: told.append((name, fields["summary"])))
-        return contextlib.closing(Shelf(tmp_path, 64 * MIB, troubles))
+        warnings = Warnings(lambda name, _, fields: told.append((name, fields["summary"])))
+        return contextlib.closing(SpoolDirectory(tmp_path, 64 * MIB, warnings))
 
     return make
 
@@ -92,9 +92,9 @@ def test_a_spool_full_of_incidents_is_still_bounded_and_keeps_the_newest():
     assert drain(lambda action: action(full)) == list(range(shed, 100))
 
 
-def test_daemons_that_share_a_folder_have_a_spool_each_and_inherit_what_is_left(shelf):
-    with shelf() as first:
-        with shelf() as second:
+def test_daemons_that_share_a_folder_have_a_spool_each_and_inherit_what_is_left(directory):
+    with directory() as first:
+        with directory() as second:
             put(second, lines([1, 2]))
             assert drain(second.use) == [1, 2]
             put(second, lines([3]))
@@ -104,20 +104,20 @@ def test_daemons_that_share_a_folder_have_a_spool_each_and_inherit_what_is_left(
         assert drain(first.use) == [3]
         first.use(Spool.rewind)
         assert drain(first.use) == [1, 2, 3]
-        with shelf() as third:
+        with directory() as third:
             assert third.use(lambda held: held.empty)
 
 
-def test_a_newer_spool_is_refused_untouched_and_another_is_used(shelf, tmp_path, told):
-    with shelf() as held:
+def test_a_newer_spool_is_refused_untouched_and_another_is_used(directory, tmp_path, told):
+    with directory() as held:
         put(held, lines([1]))
     with contextlib.closing(sqlite3.connect(tmp_path / "0.db")) as database:
         database.execute("PRAGMA user_version=2")
     before = (tmp_path / "0.db").read_bytes()
-    with shelf() as held:
+    with directory() as held:
         put(held, lines([2]))
         held.tend()
-    with shelf() as held:
+    with directory() as held:
         assert drain(held.use) == [2]
     assert (tmp_path / "0.db").read_bytes() == before
     assert [name for name, _ in told] == ["spool_refused"] * 2
@@ -134,12 +134,12 @@ def test_a_newer_spool_is_refused_untouched_and_another_is_used(shelf, tmp_path,
     ],
     ids=["overwritten", "cut short", "zeroed pages", "one changed byte"],
 )
-def test_a_corrupt_spool_is_set_aside_and_what_is_sound_goes_on(shelf, tmp_path, told, damage, at_least):
-    with shelf() as held:
+def test_a_corrupt_spool_is_set_aside_and_what_is_sound_goes_on(directory, tmp_path, told, damage, at_least):
+    with directory() as held:
         put(held, lines(range(1000)))
     damaged = damage((tmp_path / "0.db").read_bytes())
     (tmp_path / "0.db").write_bytes(damaged)
-    with shelf() as held:
+    with directory() as held:
         put(held, lines([1000]))
         seen = drain(held.use)
         held.tend()
@@ -151,10 +151,10 @@ def test_a_corrupt_spool_is_set_aside_and_what_is_sound_goes_on(shelf, tmp_path,
     assert (tmp_path / "0.corrupt").exists()
 
 
-def test_while_the_disk_is_full_events_wait_in_memory_and_then_return_to_it(shelf, told):
+def test_while_the_disk_is_full_events_wait_in_memory_and_then_return_to_it(directory, told):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     assert signal.getsignal(signal.SIGXFSZ) == signal.SIG_IGN
-    with shelf() as held:
+    with directory() as held:
         put(held, lines(range(10)))
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
         try:
@@ -164,7 +164,7 @@ def test_while_the_disk_is_full_events_wait_in_memory_and_then_return_to_it(shel
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         held.tend()
-    with shelf() as held:
+    with directory() as held:
         assert drain(held.use) == list(range(501))
     assert [name for name, _ in told] == ["spool_unwritable"]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 
 from ...launch.ranks import Ranks
-from ...protocol.cluster import Note, Verb
+from ...protocol.cluster import Note, Phase
 from ..job import Outcome
 from .base import Watcher
 
@@ -38,5 +38,5 @@ class ExitBarrier(Watcher):
         if sender is None:
             reason = "This node's ranks exited with code 0, and the others outlasted --exit-barrier-timeout."
             job.end(Outcome(0, reason, finished=False))
-        elif job.leading is not None and job.leading.lead.order.verb is Verb.RUN:
+        elif job.leading is not None and job.leading.lead.order.phase is Phase.RUN:
             job.leading.send(sender, note)

@@ -1,4 +1,4 @@
-"""Each node tells the lead its pulse. The lead feeds `policy.stalls`, and carries out what it decides."""
+"""Each node tells the lead its progress. The lead feeds `policy.stalls`, and carries out what it decides."""
 
 from __future__ import annotations
 
@@ -9,38 +9,38 @@ from math import inf
 from typing import TYPE_CHECKING, Any
 
 from ...errors import CommandError
-from ...launch.progress import Progress
+from ...launch.progress import ProgressReader
 from ...launch.ranks import Ranks
 from ...policy.stalls import Decision, Move, StallRules, Stalls, combine
-from ...protocol.cluster import Activity, Certainty, Fault, Note, Verb
+from ...protocol.cluster import Activity, Certainty, Fault, Note, Phase
 from ...protocol.events import Event
-from ...protocol.progress import Pulse
+from ...protocol.progress import Progress
 from ..control import Request
 from .base import Watcher
 from .incident_files import keep
 
 if TYPE_CHECKING:
     from ..job import Job
-    from .hang_query import Findings, Inquiry
+    from .hang_query import Findings, HangQuery
 
 TICK_S = 0.25
 # While its ranks make progress, a node only says so this often.
-CALM_PULSE_S = 2.0
+CALM_REPORT_S = 2.0
 # What the lead is to cope with, from all nodes together.
-PULSES_A_SECOND = 500
-# A node whose last pulse is older may be making progress that we do not hear of.
-STALE_S = CALM_PULSE_S + 2.0
+REPORTS_A_SECOND = 500
+# A node whose last progress is older may be making progress that we do not hear of.
+STALE_S = CALM_REPORT_S + 2.0
 # The incident waits for the ranks to be gone. If that takes longer than this, the report goes ahead.
 REPORT_AHEAD_S = 0.5
 
 
-class _Case:
+class _Watched:
     """What the lead knows of one generation."""
 
     def __init__(self, generation: int, rules: StallRules) -> None:
         self.generation = generation
         self.stalls = Stalls(rules)
-        self.pulses: dict[str, tuple[Pulse, float]] = {}
+        self.progresses: dict[str, tuple[Progress, float]] = {}
         self.judged_at = -inf
         self.examining = False
         self.blocked: Findings | None = None
@@ -53,110 +53,110 @@ class Hangs(Watcher):
         timeout_s = None if settings.hang_timeout == "auto" else settings.hang_timeout
         self._on = timeout_s != 0
         self._rules = StallRules(timeout_s, settings.hang_startup_timeout, settings.hang_warn_after)
-        self._case = _Case(-1, self._rules)
+        self._watched = _Watched(-1, self._rules)
         self._said_unseen = False
         self._report_ahead: asyncio.TimerHandle | None = None
         #: Of this node's newest ranks.
-        self.progress: Progress | None = None
+        self.reader: ProgressReader | None = None
         job.node.commands["diagnose"] = self._diagnose
 
     @cached_property
-    def _inquiry(self) -> Inquiry:
-        from .hang_query import Inquiry  # a healthy job never needs it
+    def _query(self) -> HangQuery:
+        from .hang_query import HangQuery  # a healthy job never needs it
 
-        return Inquiry(self)
+        return HangQuery(self)
 
     async def during(self, ranks: Ranks) -> None:
-        self.progress = progress = Progress(ranks, seen=self.progress is not None and self.progress.seen)
+        self.reader = reader = ProgressReader(ranks, seen=self.reader is not None and self.reader.seen)
         told_at, was_calm = -inf, False
-        least_gap_s = min(ranks.place.nodes / PULSES_A_SECOND, CALM_PULSE_S)
+        least_gap_s = min(ranks.place.nodes / REPORTS_A_SECOND, CALM_REPORT_S)
         while not ranks.stopping:
             await asyncio.sleep(TICK_S)
-            pulse, now = progress.pulse(), time.monotonic()
-            calm = self._rules.is_calm(pulse, max(progress.idle_s.values()))
-            if self._on and now >= told_at + (CALM_PULSE_S if calm and was_calm else least_gap_s):
-                self.job.tell_lead("pulse", list(pulse))
+            progress, now = reader.read(), time.monotonic()
+            calm = self._rules.is_calm(progress, max(reader.idle_s.values()))
+            if self._on and now >= told_at + (CALM_REPORT_S if calm and was_calm else least_gap_s):
+                self.job.tell_lead("pulse", list(progress))
                 told_at, was_calm = now, calm
 
     def on_note(self, note: Note, sender: str | None) -> None:
         if note.topic == "pulse" and sender is not None:
-            self._heard(self._case_of(note.generation), sender, Pulse(*note.body))
+            self._heard(self._watched_of(note.generation), sender, Progress(*note.body))
         elif note.topic.startswith("inquiry."):
-            self._inquiry.on_note(note, sender)
+            self._query.on_note(note, sender)
 
     def on_incident(self, event: Event) -> None:
         if self._report_ahead is not None:
             self._report_ahead.cancel()
 
-    def usual_s(self, pulse: Pulse) -> float:
-        return self._case_of(self.job.report.ran).stalls.usual_s(pulse)
+    def usual_s(self, progress: Progress) -> float:
+        return self._watched_of(self.job.report.ran).stalls.usual_s(progress)
 
     async def _diagnose(self, request: Request) -> Request:
         job = self.job
         if job.node.job is not job:
             raise CommandError("No job is running.")
-        if job.state != "running" or self.progress is None:
+        if job.state != "running" or self.reader is None:
             raise CommandError(f"{job.spec.name} has no ranks to diagnose here; it is {job.state}.")
-        return await self._inquiry.on_demand(self.progress)
+        return await self._query.on_demand(self.reader)
 
     # On the lead
 
-    def _case_of(self, generation: int) -> _Case:
-        if self._case.generation != generation:
-            self._case = _Case(generation, self._rules)
-        return self._case
+    def _watched_of(self, generation: int) -> _Watched:
+        if self._watched.generation != generation:
+            self._watched = _Watched(generation, self._rules)
+        return self._watched
 
-    def _is_running(self, case: _Case) -> bool:
+    def _is_running(self, case: _Watched) -> bool:
         order = self.job.leading.lead.order if self.job.leading else None
-        return order is not None and (order.verb, order.ledger.generation) == (Verb.RUN, case.generation)
+        return order is not None and (order.phase, order.record.generation) == (Phase.RUN, case.generation)
 
-    def _heard(self, case: _Case, node: str, pulse: Pulse) -> None:
+    def _heard(self, case: _Watched, node: str, progress: Progress) -> None:
         now = time.monotonic()
-        case.pulses[node] = pulse, now
-        # Judging costs O(nodes), so in a large job not every pulse gets it.
-        due = len(case.pulses) <= 8 or now >= case.judged_at + TICK_S / 2
+        case.progresses[node] = progress, now
+        # Judging costs O(nodes), so in a large job not every progress gets it.
+        due = len(case.progresses) <= 8 or now >= case.judged_at + TICK_S / 2
         if due and not case.examining and self._is_running(case):
             case.judged_at = now
-            if (whole := self._whole_pulse(case, now)) is not None:
+            if (whole := self._job_progress(case, now)) is not None:
                 self._carry_out(case, case.stalls.beat(whole, now), whole)
 
-    def _whole_pulse(self, case: _Case, now: float) -> Pulse | None:
+    def _job_progress(self, case: _Watched, now: float) -> Progress | None:
         assert self.job.leading is not None
-        lead, pulses = self.job.leading.lead, []
-        for node in lead.seats.keys() - self.job.leading.done_and_gone():
+        lead, progresses = self.job.leading.lead, []
+        for node in lead.assignments.keys() - self.job.leading.done_and_gone():
             report = lead.reports.get(node)
             if report is not None and (report.ran, report.activity) == (case.generation, Activity.READY):
                 continue  # its ranks are done
-            if node not in case.pulses or now - case.pulses[node][1] > STALE_S:
+            if node not in case.progresses or now - case.progresses[node][1] > STALE_S:
                 return None
-            pulses.append(case.pulses[node][0])
-        return combine(pulses) if pulses else None
+            progresses.append(case.progresses[node][0])
+        return combine(progresses) if progresses else None
 
-    async def _examine(self, case: _Case, last: bool) -> None:
+    async def _examine(self, case: _Watched, last: bool) -> None:
         try:
-            findings = await self._inquiry.hold(last=last)
-            ending = findings.pulse is not None and case.stalls.is_ending(findings.pulse)
+            findings = await self._query.hold(last=last)
+            ending = findings.progress is not None and case.stalls.is_ending(findings.progress)
             if ending and not last and any(rank.worker for rank in findings.diagnosis.ranks.values()):
-                findings = await self._inquiry.hold(last=True)  # only the last look gets a worker's stack
+                findings = await self._query.hold(last=True)  # only the last look gets a worker's stack
         finally:
             case.examining = False
-        if findings.pulse is not None and self._is_running(case):
-            decision = case.stalls.examined(findings.pulse, findings.diagnosis.gist, time.monotonic())
-            if findings.diagnosis.gist.first_timeout_s < inf and not findings.pulse.failed:
+        if findings.progress is not None and self._is_running(case):
+            decision = case.stalls.examined(findings.progress, findings.diagnosis.gist, time.monotonic())
+            if findings.diagnosis.gist.first_timeout_s < inf and not findings.progress.failed:
                 case.blocked = findings
             self._conclude(case, decision, findings)
 
-    def _carry_out(self, case: _Case, decision: Decision, pulse: Pulse) -> None:
+    def _carry_out(self, case: _Watched, decision: Decision, progress: Progress) -> None:
         if decision.move is Move.EXAMINE:
             case.examining = True
-            self.job.watch(self, self._examine(case, last=case.stalls.is_ending(pulse)))
+            self.job.watch(self, self._examine(case, last=case.stalls.is_ending(progress)))
         elif decision.move is Move.CLEAR:
             self._suspect(None)
             self.job.emit("hang_cleared", summary=decision.because)
         elif decision.move is Move.END_LATE and case.blocked is not None:
             self._end(case.generation, case.blocked, decision.because)
 
-    def _conclude(self, case: _Case, decision: Decision, findings: Findings) -> None:
+    def _conclude(self, case: _Watched, decision: Decision, findings: Findings) -> None:
         job, (move, because) = self.job, decision
         if move is Move.END:
             self._end(case.generation, findings, because)

@@ -21,7 +21,7 @@ from ...launch.ranks import Ranks
 from ...launch.spec import Placement
 from ...protocol.cluster import Note, Order
 from ...protocol.events import Event
-from ...protocol.saved_state import LEAVING, SETUP_VARIABLE, Setup, Stamp, Taint, drafts_of, slots_of
+from ...protocol.saved_state import LEAVING, SETUP_VARIABLE, RestoreRecord, Setup, Taint, drafts_of, slots_of
 from .base import Watcher
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class Snapshots(Watcher):
         super().__init__(job)
         launch = job.spec.launch
         self._memory = Path(job.launcher.scratch, "state")
-        self._setup = Setup.of(job.node.settings, launch.words)._replace(grace_s=launch.shutdown_timeout_s)
+        self._setup = Setup.of(job.node.settings, launch.argv)._replace(grace_s=launch.shutdown_timeout_s)
         self._slots: list[int] = []
         self._leaving = asyncio.Lock()
         self._closed = asyncio.ensure_future(job.closed.wait())
@@ -76,14 +76,16 @@ class Snapshots(Watcher):
             self._taint(note.body["check"], note.body["step"], durably=False)
 
     async def after(self, ranks: Ranks) -> None:
-        if Stamp.read(self._memory) is None or not await self._were_the_last(ranks):
+        if RestoreRecord.read(self._memory) is None or not await self._were_the_last(ranks):
             return
         async with self._leaving:
-            stamp = Stamp.read(self._memory)
+            restore = RestoreRecord.read(self._memory)
             try:
-                if stamp and stamp.folder and any(self._memory.glob("*.label")):
-                    async with _announced(drafts_of(Path(stamp.folder), stamp.era), ranks.place.first_rank):
-                        await self._write_last_copy(stamp)
+                if restore and restore.folder and any(self._memory.glob("*.label")):
+                    async with _announced(
+                        drafts_of(Path(restore.folder), restore.era), ranks.place.first_rank
+                    ):
+                        await self._write_last_copy(restore)
             finally:
                 self._free()
 
@@ -107,20 +109,22 @@ class Snapshots(Watcher):
             os.close(self._slots.pop())
 
     def _taint(self, check: object, step: object, *, durably: bool = True) -> None:
-        if (stamp := Stamp.read(self._memory)) is None:
+        if (restore := RestoreRecord.read(self._memory)) is None:
             return
-        taint = Taint(stamp.era, step if type(step) is int else 0, str(check) if check in _CHECKS else "any")
-        if durably and stamp.folder is not None:
-            self.job.watch(self, self._record(taint, Path(stamp.folder)))
+        taint = Taint(
+            restore.era, step if type(step) is int else 0, str(check) if check in _CHECKS else "any"
+        )
+        if durably and restore.folder is not None:
+            self.job.watch(self, self._record(taint, Path(restore.folder)))
         taint.record(self._memory)
 
     async def _record(self, taint: Taint, folder: Path) -> None:
         try:
             await asyncio.to_thread(taint.record, folder)
         except OSError as error:
-            self._complain(taint.plea(folder, str(error.strerror)))
+            self._complain(taint.message(folder, str(error.strerror)))
 
-    async def _write_last_copy(self, stamp: Stamp) -> None:
+    async def _write_last_copy(self, restore: RestoreRecord) -> None:
         launcher = self.job.launcher
         process = await asyncio.create_subprocess_exec(
             *bootstrap.command(launcher.spec.python or sys.executable, "snapshots.last_copy"),
@@ -136,7 +140,7 @@ class Snapshots(Watcher):
         except asyncio.CancelledError:
             process.kill()
             await process.wait()
-            self._complain(f"Time ran out for the last copy. Earlier ones in {stamp.folder} are whole.")
+            self._complain(f"Time ran out for the last copy. Earlier ones in {restore.folder} are whole.")
             raise
         for line in told.splitlines():
             with contextlib.suppress(ValueError, TypeError):  # a library's own chatter
@@ -144,7 +148,7 @@ class Snapshots(Watcher):
                 self.job.emit(event, level, **fields)
         if process.returncode:
             why = errors.decode(errors="replace").strip().rpartition("\n")[2] or f"code {process.returncode}"
-            self._complain(f"The last copy failed ({why}). Earlier ones in {stamp.folder} are whole.")
+            self._complain(f"The last copy failed ({why}). Earlier ones in {restore.folder} are whole.")
 
     def _complain(self, summary: str) -> None:
         self.job.emit("state_not_copied", "error", summary=summary)

@@ -12,6 +12,8 @@ if sys.version_info < (3, 10):  # noqa: UP036
     sys.exit(f"{sys.executable} is Python {sys.version.split()[0]}, and a job needs 3.10 or newer.")
 
 ALIAS = "_hpdaemon"
+#: The pid of a parent that the process must not outlive.
+PARENT_VARIABLE = "HPDAEMON_PARENT"
 
 
 def command(python: str, module: str) -> list[str]:
@@ -28,6 +30,8 @@ def _run() -> None:
     assert spec.loader is not None
     sys.modules[ALIAS] = package = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(package)
+    if parent := os.environ.pop(PARENT_VARIABLE, None):
+        importlib.import_module(f"{ALIAS}.processes").die_with(int(parent))
     importlib.import_module(f"{ALIAS}.{sys.argv.pop(1)}").main()
 
 

@@ -15,6 +15,8 @@ GENERATION_VARIABLE = "HPDAEMON_GENERATION"
 # Files beside a rank's page: its note on an uncaught exception, and its stacks at a fatal signal.
 FAILURE_SUFFIX = ".failure"
 FATAL_SUFFIX = ".fatal"
+# After a reload, what takes the place of SETUP_VARIABLE for the running rank.
+SETUP_SUFFIX = ".setup"
 
 # In an order to the ranks' parent: this output goes to the next pipe that came with the order.
 PIPE = "|"
@@ -30,6 +32,7 @@ COUNTING = 5  # rank: 1 once steps are counted
 RETURNED_AT = 6  # rank: when the script ended without an error
 WANTS_COLD = 7  # rank: 1 if it had to begin again cold
 FIRST_STEP = 8  # rank: the number of its first step, which is not 1 after a restore
+SETUP_SERIAL = 9  # daemon: rises each time that it has replaced the file with SETUP_SUFFIX
 PAGE_BYTES = 4096
 
 

@@ -1,0 +1,76 @@
+"""Run a module of this package in a child process, for work that may block, crash or take much memory.
+
+A child gets no setting, and so no secret. It is killed when its caller is done with it, or dies.
+"""
+
+import asyncio
+import contextlib
+import os
+import signal
+from asyncio.subprocess import DEVNULL, PIPE, Process
+from collections.abc import AsyncIterator
+from typing import NamedTuple
+
+from . import bootstrap, processes
+
+#: A child that outlives SIGKILL for this long is stuck in the kernel, and is left there.
+REAP_S = 1.0
+#: Of each stream, `run` keeps this much of the end.
+MAX_OUTPUT_BYTES = 8 * 2**20
+
+_WITHHELD = ("HPD_", "NOTIFY_SOCKET", "WATCHDOG_", "CREDENTIALS_DIRECTORY")
+
+
+class Finished(NamedTuple):
+    code: int | None  # negative for a signal; None if time ran out
+    stdout: str
+    stderr: str
+
+    @property
+    def last_error(self) -> str:
+        return self.stderr.strip().rpartition("\n")[2]
+
+
+@contextlib.asynccontextmanager
+async def started(
+    python: str, module: str, *arguments: str, stdin: int = DEVNULL, stderr: int = DEVNULL
+) -> AsyncIterator[Process]:
+    """Call the module's `main()`, with its stdout on a pipe. Raises OSError if `python` cannot be run."""
+    environment = {k: v for k, v in os.environ.items() if not k.upper().startswith(_WITHHELD)}
+    child = await asyncio.create_subprocess_exec(
+        *bootstrap.command(python, module),
+        *arguments,
+        env=environment | {bootstrap.PARENT_VARIABLE: str(os.getpid())},
+        stdin=stdin,
+        stdout=PIPE,
+        stderr=stderr,
+        start_new_session=True,  # Ctrl-C is for its caller to act on
+    )
+    try:
+        yield child
+    finally:
+        if child.returncode is None:
+            processes.send([-child.pid], signal.SIGKILL)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(REAP_S):
+                    await child.wait()
+
+
+async def run(python: str, module: str, *arguments: str, timeout_s: float | None, text: str = "") -> Finished:
+    """The same, with `text` as its input. What it has printed is returned even if time runs out."""
+    stdout, stderr, code = bytearray(), bytearray(), None
+    async with started(python, module, *arguments, stdin=PIPE, stderr=PIPE) as child:
+        assert child.stdin is not None
+        child.stdin.write(text.encode())
+        child.stdin.close()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                await asyncio.gather(_collect(child.stdout, stdout), _collect(child.stderr, stderr))
+                code = await child.wait()
+    return Finished(code, stdout.decode(errors="replace"), stderr.decode(errors="replace"))
+
+
+async def _collect(stream: asyncio.StreamReader | None, output: bytearray) -> None:
+    while stream is not None and (chunk := await stream.read(2**16)):
+        output += chunk
+        del output[:-MAX_OUTPUT_BYTES]

@@ -9,6 +9,7 @@ from socket import gethostname
 from typing import Any
 
 from ..errors import CommandError
+from ..keeper.interface import Keeper
 from ..protocol.cluster import EXIT_QUARANTINED, Departure, JobRecord, LeaveRequest
 from ..protocol.events import shorten
 from ..settings import Settings
@@ -28,6 +29,7 @@ class Node:
     def __init__(self, settings: Settings, mode: str) -> None:
         self.settings = settings
         self.mode = mode
+        self.keeper = Keeper()
         self.events = Events(settings)
         self.console = Console(self.events.log, settings.node, tagged=mode == "serve")
         self.job: Job | None = None

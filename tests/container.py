@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import re
+import shutil
 import site
 import subprocess
 import sys
@@ -15,7 +17,13 @@ from tests.support import lacking, program, wait_for
 CHECKOUT = "/opt/checkout"
 PYTHON = "/opt/venv/bin/python"
 PROGRAM = "/opt/venv/bin/hpdaemon"
+BASE = "/opt/hpdaemon"
+WHEELS = "/srv/wheels"
 
+_PYTHON_NAME = "python{}.{}".format(*sys.version_info)
+SITE_PACKAGES = f"lib/{_PYTHON_NAME}/site-packages"
+# pip reads no-build-isolation inverted: false makes it build with the hatchling that is installed.
+_PIP_CONF = f"[global]\nno-index = true\nfind-links = {WHEELS}\nno-build-isolation = false\n"
 _NAMESPACES = ["--cgroup", "--ipc", "--mount", "--net", "--pid", "--uts"]
 _SHELL = {"PATH": "/usr/local/bin:/usr/sbin:/usr/bin", "HOME": "/root"}
 
@@ -53,6 +61,36 @@ class Container:
         rows = map(str.split, self.run("ps", "-o", "pid=,stat=", "-u", user, check=False).stdout.splitlines())
         return {int(pid) for pid, state in rows if not state.startswith("Z")}
 
+    def build(self, version):
+        """Copy the checkout with another `__version__`, and return the copy's folder."""
+        folder = f"/srv/build-{version}"
+        for part in ("hpdaemon", "deploy", "systemd"):
+            source, copy = self.path(f"{CHECKOUT}/{part}"), self.path(f"{folder}/{part}")
+            shutil.copytree(source, copy, ignore=shutil.ignore_patterns("__pycache__"))
+        self.run("cp", f"{CHECKOUT}/pyproject.toml", f"{CHECKOUT}/README.md", folder)
+        self.edit(f"{folder}/hpdaemon/__init__.py", r"^__version__ = .*", f'__version__ = "{version}"')
+        return folder
+
+    def edit(self, inside, pattern, replacement):
+        text, count = re.subn(pattern, replacement, self.path(inside).read_text(), flags=re.MULTILINE)
+        assert count, f"{pattern} is not in {inside}"
+        self.write(inside, text)
+
+    def make_base(self):
+        """Make install.sh's base environment from the tests' packages, since pip has no network."""
+        self.run(PYTHON, "-m", "venv", "--without-pip", BASE)
+        packages = sorted(f"/opt/packages/{each.name}" for each in self.path("/opt/packages").iterdir())
+        self.write(f"{BASE}/{SITE_PACKAGES}/tests.pth", "\n".join(packages))
+        self.write(f"{BASE}/bin/pip", f'#!/bin/sh\nexec {BASE}/bin/python -m pip "$@"\n')
+        self.path(f"{BASE}/bin/pip").chmod(0o755)
+        self.path(f"{BASE}/releases").mkdir()
+
+    def install_build(self, version, *roles):
+        """Install a copy of the checkout that has this `__version__` as a release, with its install.sh."""
+        if not self.path(f"{BASE}/bin").exists():
+            self.make_base()
+        return self.run(f"{self.build(version)}/deploy/install.sh", *(roles or ["node"]))
+
 
 @contextlib.contextmanager
 def booted(folder):
@@ -69,9 +107,10 @@ def booted(folder):
     with _cgroup() as cgroup, _systemd(folder, cgroup, mounts) as container:
         container.write("/etc/ld.so.conf.d/python.conf", "/opt/python/lib\n")
         container.run("ldconfig")
-        python = "python{}.{}".format(*sys.version_info)
-        container.run(f"/opt/python/bin/{python}", "-m", "venv", "--without-pip", "/opt/venv")
-        container.write(f"/opt/venv/lib/{python}/site-packages/tests.pth", "\n".join([CHECKOUT, *packages]))
+        container.write("/etc/pip.conf", _PIP_CONF)
+        container.path(WHEELS).mkdir()
+        container.run(f"/opt/python/bin/{_PYTHON_NAME}", "-m", "venv", "--without-pip", "/opt/venv")
+        container.write(f"/opt/venv/{SITE_PACKAGES}/tests.pth", "\n".join([CHECKOUT, *packages]))
         container.write(PROGRAM, f"#!{PYTHON}\nfrom hpdaemon.cli import main\nraise SystemExit(main())\n")
         container.path(PROGRAM).chmod(0o755)
         yield container

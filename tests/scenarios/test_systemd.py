@@ -1,4 +1,4 @@
-"""The shipped units, install script and environment files, under a real systemd."""
+"""The shipped units and environment files, under a real systemd."""
 
 import json
 import random
@@ -8,7 +8,7 @@ import pytest
 
 from hpdaemon.errors import UsageError
 from hpdaemon.settings import envfile
-from tests.container import CHECKOUT, PROGRAM, PYTHON, booted
+from tests.container import CHECKOUT, PROGRAM, booted
 
 NODE, AGGREGATOR = "hpdaemon", "hpdaemon-aggregator"
 INSTALL = f"{CHECKOUT}/deploy/install.sh"
@@ -158,38 +158,6 @@ def test_a_line_that_systemd_drops_is_named_once_and_the_unit_stays_down(machine
         assert machine.show(unit, "SubState") == "failed"  # and not auto-restart
         message = f"{file}, line 2: systemd drops lines that begin with `export`"
         assert machine.wait_for(lambda message=message: machine.journal().count(message), "the message") == 1
-
-
-def test_installing_again_keeps_settings_and_the_running_daemon_and_systemd_finds_no_fault(machine):
-    def installed():
-        places = ["/etc/hpdaemon", "/etc/systemd/system", "/etc/passwd", "/etc/group", "/usr/local/bin"]
-        return machine.run("tar", "--create", "--sort=name", "--mtime=@0", *places).stdout
-
-    assert machine.pids_of(NODE) == set()
-    configure(machine, HPD_NODE="mine")
-    machine.run("systemctl", "start", NODE)
-    before, daemon = installed(), machine.pids_of(NODE)
-    again = machine.run(INSTALL, "--program", "hpdaemon", "node", "aggregator")
-    assert (installed(), machine.pids_of(NODE)) == (before, daemon)
-    assert "systemctl restart hpdaemon\n" in again.stdout
-    for unit, exposure in ((NODE, 40), (AGGREGATOR, 20)):
-        machine.run("systemd-analyze", "verify", "--recursive-errors=no", f"{unit}.service")
-        machine.run("systemd-analyze", "security", f"--threshold={exposure}", f"{unit}.service")
-
-
-def test_the_install_script_names_what_is_wrong_and_installs_no_unit(bare):
-    bare.run("sh", "-c", f"chmod 700 /root && ln -s {PROGRAM} {PYTHON} /root")
-    for user, words, message in [
-        (None, "", "node, aggregator, or both"),
-        (None, "nodes", "nodes is not node"),
-        ("daemon", "node", "run it as root"),
-        (None, "--python python2.0 node", "There is no python2.0"),
-        (None, "--python /root/python node", "hpdaemon cannot run /root/python"),
-        (None, "--program /root/hpdaemon node", "hpdaemon cannot run /root/hpdaemon"),
-    ]:
-        done = bare.run(INSTALL, *words.split(), user=user, check=False)
-        assert (done.returncode, message in done.stderr) == (2, True), done.stderr
-    assert list(bare.path("/etc/systemd/system").iterdir()) == []
 
 
 def test_whatever_file_the_check_accepts_systemd_reads_the_same_way(bare):

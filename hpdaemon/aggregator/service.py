@@ -73,9 +73,7 @@ async def serve(
 @contextlib.asynccontextmanager
 async def serve_locally(settings: Settings) -> AsyncIterator[Aggregator]:
     """The embedded broker and an aggregator, ready and quiet, on free loopback ports and with no token."""
-    private = Settings.model_validate(
-        {"node": settings.node, "state_dir": settings.state_dir, "http_addr": "127.0.0.1:0"}
-    )
+    private = Settings({}, node=settings.node, state_dir=settings.state_dir, http_addr="127.0.0.1:0")
     async with serve(private, lambda *_: None, broker_port=0) as aggregator:
         await aggregator.hub.tried.wait()
         yield aggregator

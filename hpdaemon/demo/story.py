@@ -19,7 +19,7 @@ _RUN = ("run", "--nproc-per-node", "2", "--max-restarts", "3", "-m", "hpdaemon.d
 async def tell(*, stay: bool) -> None:
     with tempfile.TemporaryDirectory(prefix="hpdaemon-demo-") as scratch:
         folder = Path(scratch)
-        settings = Settings.model_validate({"node": NODE, "state_dir": folder / "aggregator"})
+        settings = Settings({}, node=NODE, state_dir=folder / "aggregator")
         async with serve_locally(settings) as aggregator:
             dashboard = f"http://{aggregator.http}/"
             print(f"Dashboard: {dashboard}\nBroker:    {aggregator.mqtt_url}", flush=True)

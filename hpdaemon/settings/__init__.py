@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pydantic import ValidationError
-from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+from pydantic_settings import BaseSettings, EnvSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
 
 from ..errors import UsageError, did_you_mean
 from ..protocol.events import shorten
@@ -29,20 +29,49 @@ class Settings(
     JobSettings,
     BaseSettings,
 ):
-    """Build it with `load`, which reads the environment and words the errors."""
+    """`Settings()` reads the environment, and keywords override it. `load` adds errors meant for users."""
 
-    model_config = SettingsConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+    model_config = SettingsConfigDict(
+        env_prefix=PREFIX,
+        env_ignore_empty=True,
+        enable_decoding=False,  # no value is JSON
+        frozen=True,
+        extra="forbid",
+        hide_input_in_errors=True,
+    )
+
+    def __init__(self, environ: Mapping[str, str] = os.environ, /, **values: Any) -> None:
+        values["environ"] = environ  # for the method below, which takes it out again
+        super().__init__(**values)
 
     @classmethod
     def settings_customise_sources(
-        cls, settings_cls: type[BaseSettings], init_settings: PydanticBaseSettingsSource, *_: Any, **__: Any
+        cls, settings_cls: type[BaseSettings], init_settings: Any, *_: Any, **__: Any
     ) -> tuple[PydanticBaseSettingsSource, ...]:
-        # The stock source ignores misspelt names and knows nothing of stray quotes and comments.
-        return (init_settings,)
+        return init_settings, _EnvironmentSource(settings_cls, init_settings.init_kwargs.pop("environ"))
 
     def all_secrets(self) -> list[str]:
-        """Every text that must be masked in what is printed or published."""
-        return list(filter(None, [*self.secret_values(), self.link_secret(), self.etcd_secret()]))
+        """Every text to mask in output. Longest first, since one secret may contain another."""
+        secrets = filter(None, [*self.secret_values(), self.link_secret(), self.etcd_secret()])
+        return sorted(secrets, key=len, reverse=True)
+
+
+class _EnvironmentSource(EnvSettingsSource):
+    """The stock source, but over any mapping, with values tidied and misspelt names refused."""
+
+    def __init__(self, settings_cls: type[BaseSettings], environ: Mapping[str, str]) -> None:
+        super().__init__(settings_cls)
+        variables = {}
+        for name, raw in environ.items():
+            if not name.upper().startswith(self.env_prefix):
+                continue
+            if not (value := _tidy(name, raw)) and self.env_ignore_empty:
+                continue
+            if name not in VARIABLES:
+                hint = did_you_mean(name.upper(), VARIABLES) or " `hpdaemon config` lists them."
+                raise UsageError(f"{name} is not a setting.{hint}")
+            variables[name.lower()] = value.lower() if name in _CHOICES else value
+        self.env_vars = variables
 
 
 def variable(field: str) -> str:
@@ -60,22 +89,15 @@ _CHOICES = frozenset(
 
 def load(environ: Mapping[str, str] = os.environ) -> Settings:
     """The settings in `environ`, or a UsageError that names the variable at fault."""
-    given = {}
-    for name, raw in environ.items():
-        if not name.upper().startswith(PREFIX) or not (value := _tidy(name, raw)):
-            continue
-        if name not in VARIABLES:
-            hint = did_you_mean(name.upper(), VARIABLES) or " `hpdaemon config` lists them."
-            raise UsageError(f"{name} is not a setting.{hint}")
-        given[VARIABLES[name]] = value.lower() if name in _CHOICES else value
     try:
-        return Settings.model_validate(given)
+        return Settings(environ)
     except ValidationError as error:
+        given = _EnvironmentSource(Settings, environ)()
         raise UsageError(" ".join(_explain(fault, given) for fault in error.errors())) from None
 
 
 def _tidy(name: str, raw: str) -> str:
-    """Undo what editors and environment files do to a value."""
+    """Strip the spaces and quotes that environment files leave, and refuse a trailing comment."""
     value = raw.strip()
     if name == "HPD_COMMAND":
         return value

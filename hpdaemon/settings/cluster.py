@@ -4,7 +4,6 @@ import re
 from typing import Annotated
 
 from pydantic import BaseModel, Field, PlainSerializer, PlainValidator, SecretStr, model_validator
-from pydantic_settings import NoDecode
 
 from .fields import Duration
 from .telemetry import SecretFile, secret_from
@@ -18,7 +17,7 @@ def _parse_ports(value: object) -> range:
 
 
 Ports = Annotated[
-    range, NoDecode, PlainValidator(_parse_ports), PlainSerializer(lambda ports: f"{ports[0]}-{ports[-1]}")
+    range, PlainValidator(_parse_ports), PlainSerializer(lambda ports: f"{ports[0]}-{ports[-1]}")
 ]
 
 

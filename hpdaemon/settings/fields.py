@@ -5,7 +5,6 @@ import re
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, PlainSerializer, PlainValidator
-from pydantic_settings import NoDecode
 
 _SECONDS = {"": 1.0, "ms": 0.001, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0, "d": 86400.0}
 _BYTES = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
@@ -63,6 +62,6 @@ def _split(value: Any) -> Any:
 Duration = Annotated[float, BeforeValidator(parse_duration)]
 Size = Annotated[int, BeforeValidator(parse_size)]
 Name = Annotated[str, AfterValidator(check_name)]
-HostPort = Annotated[Address, NoDecode, PlainValidator(lambda v: parse_address(v)), PlainSerializer(str)]
-Words = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split)]
-Integers = Annotated[tuple[int, ...], NoDecode, BeforeValidator(_split)]
+HostPort = Annotated[Address, PlainValidator(lambda v: parse_address(v)), PlainSerializer(str)]
+Words = Annotated[tuple[str, ...], BeforeValidator(_split)]
+Integers = Annotated[tuple[int, ...], BeforeValidator(_split)]

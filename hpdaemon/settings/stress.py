@@ -4,7 +4,6 @@ import re
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, Field, PlainSerializer, PlainValidator
-from pydantic_settings import NoDecode
 
 from .fields import Duration, Size
 
@@ -34,7 +33,7 @@ def parse_injection(value: object) -> Injection:
     return Injection(kind, **numbers)
 
 
-Fault = Annotated[Injection, NoDecode, PlainValidator(parse_injection), PlainSerializer(str)]
+Fault = Annotated[Injection, PlainValidator(parse_injection), PlainSerializer(str)]
 
 
 class StressSettings(BaseModel):

@@ -73,6 +73,25 @@ def test_any_text_is_a_value_or_an_error_that_names_a_setting(name, text):
         assert "HPD_" in str(error)  # noqa: PT017
 
 
+def test_settings_read_the_environment_unless_given_another_mapping(monkeypatch):
+    monkeypatch.setenv("HPD_JOB", " 'mine' ")
+    monkeypatch.setenv("HPD_BACKOFF", "")
+    monkeypatch.setenv("HPD_STORE_PORTS", "29600")
+    found = settings.Settings()
+    assert (found.job, found.backoff, found.store_ports) == ("mine", 1, range(29600, 29601))
+    assert found.model_fields_set == {"job", "store_ports"}
+    assert settings.Settings(job="other").job == "other"
+    monkeypatch.setenv("HPD_JBO", "x")
+    with pytest.raises(UsageError, match="Did you mean HPD_JOB"):
+        settings.Settings()
+    assert settings.load({"HPD_NODE": "n"}).model_fields_set == {"node"}
+
+
+def test_a_secret_comes_before_any_that_it_contains():
+    given = {"HPD_HTTP_TOKEN": "abc", "HPD_CLUSTER_SECRET": "abc-and-more", "HPD_MQTT_PASSWORD": "abc-a"}
+    assert settings.load(given).all_secrets() == ["abc-and-more", "abc-a", "abc"]
+
+
 def test_config_prints_every_setting_and_masks_secrets(monkeypatch, capsys):
     monkeypatch.setenv("HPD_MQTT_URL", "mqtt://me:hunter2@broker")
     monkeypatch.setenv("HPD_CLUSTER_SECRET", "hunter2")

@@ -1,6 +1,5 @@
 """Plan files on disk: TOML, YAML or JSON, however an editor encoded them."""
 
-import codecs
 import json
 import os
 import re
@@ -12,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from ..encoding import decode_text
 from ..errors import UsageError
 from .config import SECTIONS, NormalizedConfig
 from .fields import MAX_KEYS
@@ -25,12 +25,6 @@ else:
 MAX_BYTES = 256 * 1024
 MAX_ALIASES = 24  # each can double the size of what a YAML file stands for
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 # What usually lies behind a parser's terse complaint.
 _SLIPS: tuple[tuple[str, str], ...] = (
     ("[\u2018\u2019\u201c\u201d]", "It has curly quotes, where straight ones may be meant."),
@@ -70,7 +64,7 @@ def _document(path: Path) -> dict[Any, Any]:
     if len(raw) > MAX_BYTES:
         raise UsageError(f"{path} is larger than {MAX_BYTES // 1024} KiB, which no plan file is.")
     text = _decode(raw)
-    if "\0" in text:
+    if re.search(r"[\x00-\x08]", text):
         raise UsageError(f"{path} is not text. Save it as UTF-8.")
     kind = _format(path, text)
     try:
@@ -87,9 +81,8 @@ def _document(path: Path) -> dict[Any, Any]:
 
 
 def _decode(raw: bytes) -> str:
-    encoding = next((name for bom, name in _BOMS if raw.startswith(bom)), "utf-8-sig")
     # Only comments and names can hold anything but ASCII, so a legacy code page changes no value.
-    text = raw.decode(encoding, errors="replace")
+    text = decode_text(raw, errors="replace")
     return re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
 
 

@@ -1,6 +1,5 @@
 """Read an environment file as systemd does, and name the lines that it would drop or misread."""
 
-import codecs
 import re
 from pathlib import Path
 
@@ -27,18 +26,18 @@ def read(path: Path) -> dict[str, str]:
     if len(data) > MAX_BYTES:
         raise UsageError(f"{path} is larger than 1 MiB, which no environment file is.")
     try:
-        text = data.removeprefix(codecs.BOM_UTF8).decode()
+        text = data.decode()
         if "\0" in text:
             raise ValueError
     except ValueError:
         raise UsageError(
             f"{path} is not UTF-8 text, and systemd reads nothing else. Save it as UTF-8."
         ) from None
-    if data.startswith(codecs.BOM_UTF8) and re.match(r"[ \t]*[^\s#;]", text):
+    if re.match(r"\ufeff[ \t]*[^\s#;]", text):
         raise UsageError(
             f"{path}, line 1: a byte order mark makes systemd drop this line. Save it without one."
         )
-    return _parse(text, path)
+    return _parse(text.removeprefix("\ufeff"), path)
 
 
 def _parse(text: str, path: Path) -> dict[str, str]:

@@ -1,6 +1,5 @@
 """Settings of the spool, the broker connection and the aggregator."""
 
-import codecs
 import contextlib
 import ipaddress
 import os
@@ -11,6 +10,7 @@ from urllib.parse import unquote
 
 from pydantic import AfterValidator, BaseModel, Field, SecretStr, field_validator, model_validator
 
+from ..encoding import decode_text
 from .fields import MASK, Address, Duration, HostPort, Size, Words, parse_address
 
 MAX_SECRET_BYTES = 4096
@@ -48,8 +48,7 @@ def _read_secret(path: Path) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_SECRET_BYTES + 1)
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if wide else "utf-8-sig").strip()
+        text = decode_text(data).strip()
     except OSError as error:
         raise ValueError(f"cannot be read: {error.strerror}") from None
     except UnicodeDecodeError:

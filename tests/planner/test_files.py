@@ -21,7 +21,7 @@ TEXTS = {
 }
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
 @pytest.mark.parametrize("name", ["plan.{}", "PLAN.{}.txt"])
 @pytest.mark.parametrize("kind", TEXTS)
 def test_a_file_saved_on_windows_reads_the_same(tmp_path, kind, name, encoding):

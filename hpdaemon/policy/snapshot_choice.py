@@ -12,7 +12,8 @@ Snapshots = Mapping[Key, Collection[str]]
 def is_suspect(key: Key, verified: Collection[str], taints: Iterable[Taint]) -> bool:
     """One check's pass says nothing of the faults that only another finds, so the finder must have passed."""
     return any(
-        key.era <= taint.era and not (verified if taint.check == "any" else taint.check in verified)
+        key.restore_id <= taint.restore_id
+        and not (verified if taint.check == "any" else taint.check in verified)
         for taint in taints
     )
 

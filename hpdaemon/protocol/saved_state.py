@@ -1,7 +1,7 @@
 """What ranks and their daemon agree on about saved state. Standard library only.
 
-An *era* is one `State.restore()` of the whole job. Unlike a generation's number, it keeps rising when the job
-is run again, so it orders everything that the job has ever saved.
+A `restore_id` numbers the job's calls of `State.restore()`. Unlike a generation's number, it keeps rising
+when the job is run again, so it orders everything that the job has ever saved. File names spell it `era`.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ SETUP_VARIABLE = "HPDAEMON_STATE"
 FORMAT = 1
 #: For each rank: the snapshot being written, the one before, and one that is verified or going to disk.
 SLOTS = 3
-#: In an era's drafts: this node is still writing its ranks' parts.
+#: Begins the name of a file among the drafts: a node that has left is still writing its ranks' parts.
 LEAVING = "leaving-"
 
 
@@ -62,12 +62,12 @@ def job_folder(job: str | None, argv: Sequence[str], cwd: str) -> str:
 class Key(NamedTuple):
     """Names one snapshot of the whole job. A greater key is newer."""
 
-    era: int
-    serial: int  # counts the era's calls of `save`
+    restore_id: int
+    serial: int  # counts the calls of `save` since that restore
     step: int
 
     def __str__(self) -> str:
-        return f"step-{self.step:08d}-era-{self.era}.{self.serial}"
+        return f"step-{self.step:08d}-era-{self.restore_id}.{self.serial}"
 
     @classmethod
     def parse(cls, name: str) -> Key | None:
@@ -76,17 +76,17 @@ class Key(NamedTuple):
 
 
 class Taint(NamedTuple):
-    """Corruption was found: of this era and those before, only what this check has verified may be used.
+    """Corruption was found: up to this `restore_id`, only what this check has verified may be used.
 
     It is kept as the name of an empty file, which even a full disk has room for.
     """
 
-    era: int
+    restore_id: int
     step: int
     check: str  # "any" if no check of the ranks found it
 
     def __str__(self) -> str:
-        return f"sdc-{self.check}-step-{self.step}-era-{self.era}"
+        return f"sdc-{self.check}-step-{self.step}-era-{self.restore_id}"
 
     def record(self, folder: Path) -> None:
         (folder / str(self)).touch()
@@ -107,7 +107,7 @@ class Taint(NamedTuple):
 class RestoreRecord(NamedTuple):
     """What the node's ranks last agreed on with the others. It lies in the memory folder."""
 
-    era: int
+    restore_id: int
     folder: str | None  # rank 0's, since command lines may differ between nodes
 
     def write(self, memory: Path) -> None:
@@ -126,9 +126,9 @@ def slots_of(memory: Path, local_rank: int) -> list[Path]:
     return [memory / f"slot-{local_rank}-{number}" for number in range(SLOTS)]
 
 
-def drafts_of(folder: Path, era: int) -> Path:
-    """Where an era writes copies before it publishes them. The next era removes it, which is the fence."""
-    return folder / f".era-{era}"
+def drafts_of(folder: Path, restore_id: int) -> Path:
+    """Where copies are written before they are published. The next restore removes it, as a fence."""
+    return folder / f".era-{restore_id}"
 
 
 def names_in(folder: Path) -> list[str]:

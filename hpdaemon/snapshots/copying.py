@@ -25,7 +25,7 @@ REMEMBERED_COPIES = 8
 
 class Destination(NamedTuple):
     folder: Path
-    era: int
+    restore_id: int
     keep: int
     taints: Collection[Taint]
     emit: Callable[..., None]
@@ -38,7 +38,7 @@ class Destination(NamedTuple):
         try:
             from . import writing
 
-            if writing.write_part(self.folder, self.era, slot, cancelled):
+            if writing.write_part(self.folder, self.restore_id, slot, cancelled):
                 seconds = round(time.monotonic() - began, 3)
                 summary = f"Step {key.step} is on disk, in {path}."
                 self.emit(
@@ -135,7 +135,7 @@ class Copier:
     def pass_checks(self, checks: Collection[str]) -> None:
         def mark() -> None:
             for key, marked in self.copied.items():
-                folders.mark(self.to.folder, self.to.era, key, self._rank, set(checks) - marked)
+                folders.mark(self.to.folder, self.to.restore_id, key, self._rank, set(checks) - marked)
                 marked.update(checks)
 
         self._worker.submit(mark)  # if it fails, the copy only stays unverified
@@ -146,7 +146,7 @@ class Copier:
 
     def _clear_drafts(self, present: Key) -> None:
         """Of copies that some rank failed to write."""
-        drafts = drafts_of(self.to.folder, self.to.era)
+        drafts = drafts_of(self.to.folder, self.to.restore_id)
         with contextlib.suppress(OSError):
             for name in names_in(drafts):
                 if Key.parse(name) not in (None, present):

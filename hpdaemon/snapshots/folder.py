@@ -1,10 +1,10 @@
-"""A job's folder of durable copies: what is in it, the fence between eras, publishing and pruning.
+"""A job's folder of durable copies: what is in it, the fence between restores, publishing and pruning.
 
 step-00000100-era-3.40/      a whole copy; it got this name by one rename
     copy.json                the format's version, the world size, and when it was taken
     passed-aic-0, ...        rank 0 has passed this check since
     ...                      see `parts`
-.era-3/                      the present era's drafts
+.era-3/                      the drafts since the latest restore
 sdc-aic-step-120-era-3       a taint
 """
 
@@ -52,34 +52,37 @@ def _describe(path: Path, key: Key) -> Copy:
     return Copy(key, sorted(check for check in ranks if ranks[check] == world_size), world_size, taken_at)
 
 
-def last_era(folder: Path) -> int:
+def last_restore_id(folder: Path) -> int:
     found = (re.search(r"era-([0-9]+)(\.[0-9]+)?$", name) for name in names_in(folder))
     return max((int(match[1]) for match in found if match), default=0)
 
 
-def enter(folder: Path, era: int) -> Path:
-    """The era's drafts. Raises Fenced once a later era has begun."""
-    drafts = drafts_of(folder, era)
+def enter(folder: Path, restore_id: int) -> Path:
+    """Make the folder for this restore's drafts. Raises Fenced if there has been a later restore."""
+    drafts = drafts_of(folder, restore_id)
     drafts.mkdir(parents=True, exist_ok=True)
-    # After the mkdir: either we see the later era here, or its fence sees us.
-    if last_era(folder) > era:
+    # After the mkdir: either we see the later restore here, or its fence sees us.
+    if last_restore_id(folder) > restore_id:
         with contextlib.suppress(OSError):
             drafts.rmdir()
         raise Fenced("a later start of this job has taken over the folder")
     return drafts
 
 
-def fence(folder: Path, era: int) -> None:
-    """Begin an era. What earlier ones have not published by now, they never will."""
-    drafts = enter(folder, era)
+def fence(folder: Path, restore_id: int) -> None:
+    """Remove the drafts of earlier restores, so that ranks which were cut off cannot publish them."""
+    drafts = enter(folder, restore_id)
     for path in folder.glob(".era-*"):
         if path != drafts:
             discard(folder, path)
 
 
-def mark(folder: Path, era: int, key: Key, rank: int, checks: Collection[str]) -> None:
+def mark(folder: Path, restore_id: int, key: Key, rank: int, checks: Collection[str]) -> None:
     for check in checks:
-        for copy in (drafts_of(folder, era) / str(key), folder / str(key)):  # the order in which it moves
+        for copy in (
+            drafts_of(folder, restore_id) / str(key),
+            folder / str(key),
+        ):  # the order in which it moves
             with contextlib.suppress(FileNotFoundError):
                 (copy / f"passed-{check}-{rank}").touch()
                 break

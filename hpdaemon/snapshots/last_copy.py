@@ -20,7 +20,7 @@ def main() -> None:
     stamp = RestoreRecord.read(memory)
     assert stamp is not None
     assert stamp.folder is not None
-    to = Destination(Path(stamp.folder), stamp.era, keep, Taint.all_in(memory), _emit)
+    to = Destination(Path(stamp.folder), stamp.restore_id, keep, Taint.all_in(memory), _emit)
     to.write_newest([[Slot(path) for path in slots_of(memory, rank)] for rank in range(ranks)])
 
 

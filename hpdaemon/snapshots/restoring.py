@@ -40,7 +40,7 @@ class Restoring:
         self._memory = None if setup.memory is None else Path(setup.memory)
         survey = self._agree(self._survey(), _count_surveys)
         self.folder = None if survey["folder"] is None else Path(survey["folder"])
-        self.era: int = survey["era"] + 1
+        self.restore_id: int = survey["era"] + 1
         self.taints = {Taint(*taint) for taint in survey["taints"]}
         #: What every rank has in memory, and the checks that each has passed since.
         self.whole = {Key(*key): checks for key, checks in survey["whole"]}
@@ -51,10 +51,10 @@ class Restoring:
         if self.folder is not None and (self._moved or survey["signs"]):
             self._hand_over(self.folder, survey["stamp"], all_here=survey["all_here"])
         if self._memory is not None:
-            RestoreRecord(self.era, survey["folder"]).write(self._memory)
+            RestoreRecord(self.restore_id, survey["folder"]).write(self._memory)
         self.copies: list[Copy] = []
         if self.folder is not None:
-            listing = self._agree(self._begin_era(self.folder) if ballots.rank == 0 else {}, _first)
+            listing = self._agree(self._fence_and_list(self.folder) if ballots.rank == 0 else {}, _first)
             self.copies = [Copy(Key(*key), *rest) for key, *rest in listing["copies"]]
 
     def load(self, objects: Mapping[str, Any], buckets: Buckets) -> int:
@@ -104,7 +104,7 @@ class Restoring:
             "held": list(holding(self._slots).items()),
             "seats": sorted({(label.rank, label.world_size) for label in labels}),
             "garbled": any(slot.garbled for slot in self._slots),
-            "stamp": stamp.era if stamp else 0,
+            "stamp": stamp.restore_id if stamp else 0,
             "taints": Taint.all_in(memory) if memory else [],
         }
         if ballots.rank == 0:  # its folder is the job's, since command lines may differ between nodes
@@ -112,28 +112,28 @@ class Restoring:
         if ballots.rank == 0 and self._setup.folder is not None:
             folder = Path(self._setup.folder)
             try:
-                era = folders.last_era(folder)
-                vote |= {"era": era, "signs": _has_signs(drafts_of(folder, era))}
+                restore_id = folders.last_restore_id(folder)
+                vote |= {"era": restore_id, "signs": _has_signs(drafts_of(folder, restore_id))}
                 vote["taints"] += Taint.all_in(folder)
             except OSError as error:
                 return {"error": f"{folder} may hold saved state, and cannot be read: {reason(error)}."}
         return vote
 
-    def _hand_over(self, folder: Path, era: int, *, all_here: bool) -> None:
+    def _hand_over(self, folder: Path, restore_id: int, *, all_here: bool) -> None:
         """The ranks are not where their snapshots are. So those go by way of the disk."""
-        drafts, leads = drafts_of(folder, era), self._ballots.rank == 0
+        drafts, leads = drafts_of(folder, restore_id), self._ballots.rank == 0
         # A node that has died writes nothing, and then our own parts would be a waste of time.
         hope = leads and (all_here or _within(NOTICE_S, lambda: bool(names_in(drafts))))
         if not self._agree({"hope": hope}, _first)["hope"]:
             return
-        Destination(folder, era, self._setup.keep, self.taints, announce).write_newest([self._slots])
+        Destination(folder, restore_id, self._setup.keep, self.taints, announce).write_newest([self._slots])
         self._agree({}, _first)
         if leads:
             _within(self._setup.grace_s, lambda: not _has_signs(drafts))
 
-    def _begin_era(self, folder: Path) -> dict[str, Any]:
+    def _fence_and_list(self, folder: Path) -> dict[str, Any]:
         try:
-            folders.fence(folder, self.era)
+            folders.fence(folder, self.restore_id)
             for taint in self.taints:
                 taint.record(folder)
         except OSError as error:
@@ -195,7 +195,9 @@ class Restoring:
         for flaw in self._flaws:
             announce("state_damaged", "error", summary=f"Going back to older state, because {flaw}.")
         # Nothing has been saved since these were found.
-        taints = [taint for taint in self.taints if chosen is None or chosen.key.era <= taint.era]
+        taints = [
+            taint for taint in self.taints if chosen is None or chosen.key.restore_id <= taint.restore_id
+        ]
         if taints:
             self._tell_rollback(step, max(taints), verified=chosen is not None)
         elif chosen is None and self._remains:

@@ -32,13 +32,13 @@ INLINE_BYTES = 2**23
 class Saver:
     def __init__(
         self,
-        era: int,
+        restore_id: int,
         ballots: StoreAllGather,
         slots: list[Slot],
         whole: policy.Snapshots,
         copier: Copier | None,
     ) -> None:
-        self._era, self._serial = era, 0
+        self._restore_id, self._serial = restore_id, 0
         self._ballots = ballots
         self._slots = slots
         self._copier = copier
@@ -55,7 +55,7 @@ class Saver:
             self._skip("rank 0 has ended")  # the script's next collective has its own word for that
             return
         self._serial += 1
-        key, size = Key(self._era, self._serial, step), capture.nbytes + len(text)
+        key, size = Key(self._restore_id, self._serial, step), capture.nbytes + len(text)
         slot, room = self._free_slot(plan.keep, size)
         if slot is not None:
             events = slot.fill(capture, text)

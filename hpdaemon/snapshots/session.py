@@ -44,7 +44,7 @@ class Session:
 
         self._copier = None
         if found.folder is not None:
-            to = Destination(found.folder, found.era, setup.keep, found.taints, announce)
+            to = Destination(found.folder, found.restore_id, setup.keep, found.taints, announce)
             copied = {
                 copy.key: copy.verified
                 for copy in found.copies
@@ -61,7 +61,7 @@ class Session:
                 announce("state_unprotected", "warning", summary=summary)
             ballots.leave()
             return
-        self._saver = Saver(found.era, ballots, self._slots, found.whole, self._copier)
+        self._saver = Saver(found.restore_id, ballots, self._slots, found.whole, self._copier)
         runtime.current().attached.setdefault("round_listeners", []).append(self._after_round)
         atexit.register(self.close)
         if self._alone:
@@ -116,7 +116,7 @@ class Session:
             self._saver.pass_checks([check for check, verdict in verdicts.items() if verdict == "pass"])
         elif self._alone and self._copier is not None and runtime.current().attached["stress_rounds"].halts:
             to = self._copier.to
-            taint = Taint(to.era, step, failed[0])
+            taint = Taint(to.restore_id, step, failed[0])
             self._copier.to = to._replace(taints={*to.taints, taint})
             try:
                 taint.record(to.folder)

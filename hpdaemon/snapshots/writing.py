@@ -46,16 +46,16 @@ SMALL_BYTES = 2**16
 STALL_S = 3.0
 
 
-def write_part(folder: Path, era: int, slot: Slot, cancelled: threading.Event) -> bool:
+def write_part(folder: Path, restore_id: int, slot: Slot, cancelled: threading.Event) -> bool:
     """True if that made the copy whole, and this call has published it."""
     label = slot.label
     assert label is not None
     copy = folder / str(label.key)
-    draft = folders.enter(folder, era) / copy.name
+    draft = folders.enter(folder, restore_id) / copy.name
     try:
         if not copy.exists():
             draft.mkdir(exist_ok=True)
-        folders.mark(folder, era, label.key, label.rank, label.verified)
+        folders.mark(folder, restore_id, label.key, label.rank, label.verified)
         if copy.exists():
             return False
         part = _write_tensors(draft, slot, cancelled)
@@ -69,7 +69,7 @@ def write_part(folder: Path, era: int, slot: Slot, cancelled: threading.Event) -
     except Exception:
         if copy.exists():  # published under our hands
             return False
-        folders.enter(folder, era)  # the fence is the better explanation
+        folders.enter(folder, restore_id)  # the fence is the better explanation
         folders.discard(folder, draft)
         folders.empty_trash(folder)
         raise

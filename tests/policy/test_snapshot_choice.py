@@ -5,8 +5,8 @@ from hpdaemon.policy.snapshot_choice import Holding, Plan, in_common, plan, to_k
 from hpdaemon.protocol.saved_state import SLOTS, Key, Taint, job_folder
 
 
-def key(step, era=1):
-    return Key(era, step, step)
+def key(step, restore_id=1):
+    return Key(restore_id, step, step)
 
 
 def test_a_snapshot_counts_only_if_every_rank_has_it_and_a_check_only_if_every_rank_passed_it():
@@ -15,10 +15,10 @@ def test_a_snapshot_counts_only_if_every_rank_has_it_and_a_check_only_if_every_r
 
 
 def test_after_corruption_only_what_the_finding_check_has_verified_is_usable():
-    saved = {key(1): ["aic", "model"], key(2): ["aic"], key(3): [], key(2, era=2): []}
-    assert usable(saved, []) == [key(2, era=2), key(3), key(2), key(1)]
-    assert usable(saved, [Taint(1, 4, "aic")]) == [key(2, era=2), key(2), key(1)]
-    assert usable(saved, [Taint(1, 4, "any")]) == [key(2, era=2), key(2), key(1)]
+    saved = {key(1): ["aic", "model"], key(2): ["aic"], key(3): [], key(2, restore_id=2): []}
+    assert usable(saved, []) == [key(2, restore_id=2), key(3), key(2), key(1)]
+    assert usable(saved, [Taint(1, 4, "aic")]) == [key(2, restore_id=2), key(2), key(1)]
+    assert usable(saved, [Taint(1, 4, "any")]) == [key(2, restore_id=2), key(2), key(1)]
     assert usable(saved, [Taint(2, 4, "model")]) == [key(1)]
 
 

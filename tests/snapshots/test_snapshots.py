@@ -192,7 +192,7 @@ def test_the_snapshot_before_the_last_passed_round_is_kept_and_resumed_from_afte
     trainer.train_to(11)
     end_process()
     assert sorted(held(memory)) == [5, 10, 11]
-    Taint(RestoreRecord.read(memory).era, 12, "aic").record(memory)
+    Taint(RestoreRecord.read(memory).restore_id, 12, "aic").record(memory)
     Trainer().restore().train_to(6)
     assert [(event["step"], event["discarded_steps"]) for event in events("rolled_back")] == [(5, [6, 12])]
     assert Trainer().restore().step == 6

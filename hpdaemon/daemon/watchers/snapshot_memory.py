@@ -83,7 +83,7 @@ class Snapshots(Watcher):
             try:
                 if restore and restore.folder and any(self._memory.glob("*.label")):
                     async with _announced(
-                        drafts_of(Path(restore.folder), restore.era), ranks.place.first_rank
+                        drafts_of(Path(restore.folder), restore.restore_id), ranks.place.first_rank
                     ):
                         await self._write_last_copy(restore)
             finally:
@@ -112,7 +112,7 @@ class Snapshots(Watcher):
         if (restore := RestoreRecord.read(self._memory)) is None:
             return
         taint = Taint(
-            restore.era, step if type(step) is int else 0, str(check) if check in _CHECKS else "any"
+            restore.restore_id, step if type(step) is int else 0, str(check) if check in _CHECKS else "any"
         )
         if durably and restore.folder is not None:
             self.job.watch(self, self._record(taint, Path(restore.folder)))

@@ -1,10 +1,10 @@
 """A node as its status messages and events show it. Several daemons may speak for one node."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ..protocol.delivery import OFFLINE, BadMessageError, is_label
-from ..protocol.events import Event, number, shorten, timestamp
+from ..protocol.events import Event, number, printable, shorten, timestamp
 from .ingest import seconds
 
 MISSED_HEARTBEATS = 3
@@ -13,10 +13,25 @@ OFFLINE_AFTER_S = 86400.0
 FAULT_SHOWN_S = 86400.0
 MAX_DAEMONS = 64
 MAX_READINGS = 128
+MAX_VERSION_LENGTH = 64
 
 #: What daemons report. The node shows the first that any of its daemons is in.
 REPORTED = ("quarantined", "restarting", "stopping", "running", "waiting", "spare", "idle", "unknown")
 STATES = (*REPORTED, "silent", OFFLINE)
+
+
+@dataclass(frozen=True, slots=True)
+class Versions:
+    """The code that a node's processes run. None if there is no such process, or the node does not say."""
+
+    daemon: str | None = None
+    keeper: str | None = None
+    ranks: str | None = None
+
+    @property
+    def ranks_differ(self) -> bool:
+        """True after an upgrade or a rollback under running ranks. Digests cannot tell which is older."""
+        return self.ranks not in (None, self.daemon)
 
 
 @dataclass(slots=True)
@@ -32,6 +47,7 @@ class Daemon:
     heard: float
     #: Since when it has said that no acknowledgement reaches it.
     deaf_since: float | None = None
+    versions: Versions = Versions()
 
     @property
     def deaf(self) -> bool:
@@ -92,6 +108,7 @@ class Node:
             since=known.since if known else heard,
             heard=max(heard, known.heard if known else 0.0),
             deaf_since=((known.deaf_since if known else None) or now) if deaf else None,
+            versions=_versions(status),
         )
 
     def on_event(self, ts: float, event: Event) -> None:
@@ -132,6 +149,11 @@ class Node:
     def jobs(self, now: float) -> list[str]:
         return sorted({job for daemon in self._live(now).values() for job in daemon.jobs})
 
+    def versions(self, now: float) -> Versions:
+        """Those of the live daemon that has a keeper, which is `serve`. Otherwise, of the oldest live one."""
+        main = min(self._live(now).values(), key=lambda d: (not d.versions.keeper, d.since), default=None)
+        return main.versions if main else Versions()
+
     def problems(self, now: float) -> list[str]:
         live = self._live(now).values()
         deaf = [
@@ -156,6 +178,7 @@ class Node:
             "state": self.state(now),
             "jobs": self.jobs(now),
             "heard": timestamp(self.heard),
+            "versions": asdict(self.versions(now)),
         }
 
     def detail(self, name: str, now: float) -> dict[str, Any]:
@@ -163,7 +186,13 @@ class Node:
         return self.brief(name, now) | {
             "quarantine": self.quarantine,
             "daemons": [
-                {"host": d.host, "version": d.version, "state": d.state, "jobs": d.jobs}
+                {
+                    "host": d.host,
+                    "version": d.version,
+                    "versions": asdict(d.versions),
+                    "state": d.state,
+                    "jobs": d.jobs,
+                }
                 for d in self._live(now).values()
             ],
             "last_round": last and {"ts": timestamp(last[0]), "check": last[1], "verdict": last[2]},
@@ -187,6 +216,13 @@ def _text(value: object) -> str:
 
 def _items(value: object) -> list[Any]:
     return value if isinstance(value, list) else []
+
+
+def _versions(status: dict[str, Any]) -> Versions:
+    """An older daemon sends only `version`."""
+    given = status["versions"] if isinstance(status.get("versions"), dict) else {}
+    values = given.get("daemon") or status.get("version"), given.get("keeper"), given.get("ranks")
+    return Versions(*(printable(_text(value))[:MAX_VERSION_LENGTH] or None for value in values))
 
 
 def _jobs(status: dict[str, Any]) -> list[str]:

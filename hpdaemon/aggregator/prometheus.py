@@ -1,4 +1,4 @@
-"""/metrics. Labels are bounded: healthy nodes are only counted, and jobs and their metrics are capped."""
+"""/metrics. Labels are bounded: a healthy node has one series, and jobs and their metrics are capped."""
 
 import time
 from collections import Counter
@@ -10,6 +10,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from .. import __version__
 from ..protocol.events import number, printable, shorten
 from ..telemetry.database import used_bytes
 from .hub import SKIP_REASONS, Hub
@@ -80,6 +81,9 @@ class _Fleet(Collector):
             (CounterMetricFamily, "events_expired", "Events that retention deleted.", hub.retention.deleted),
         ):
             yield _family(kind, name, help_text, [], {(): value})
+        yield _family(
+            GaugeMetricFamily, "aggregator_info", "The aggregator's version.", ["version"], {__version__: 1}
+        )
         skipped = {reason: hub.counts[reason] for reason in SKIP_REASONS}
         yield _family(
             CounterMetricFamily, "messages_skipped", "Bad messages and events.", ["reason"], skipped
@@ -91,6 +95,14 @@ class _Fleet(Collector):
         states = Counter(node.state(clock) for node in fleet.nodes.values())
         yield _family(
             GaugeMetricFamily, "nodes", "Nodes by state.", ["state"], {s: states[s] for s in STATES}
+        )
+        versions = {name: node.versions(clock) for name, node in fleet.nodes.items()}
+        yield _family(
+            GaugeMetricFamily,
+            "node_info",
+            "The versions that a live node runs.",
+            ["node", "daemon_version", "keeper_version", "ranks_version"],
+            {(name, v.daemon, v.keeper, v.ranks): 1 for name, v in versions.items() if v.daemon},
         )
         problems = open_problems(fleet, self._hub.warnings.sentences, now)
         kinds = Counter(problem.kind for problem in problems)

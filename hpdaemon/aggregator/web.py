@@ -13,6 +13,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import to_json
 
+from .. import __version__
 from ..errors import did_you_mean
 from ..protocol.events import timestamp
 from ..settings import Settings
@@ -122,11 +123,15 @@ class _Routes:
         now, url = time.time(), self._settings.broker_url()
         clock = self._fleet.clock(now)
         problems = open_problems(self._fleet, self._hub.warnings.sentences, now)
+        versions = [node.versions(clock) for node in self._fleet.nodes.values()]
         return _json(
             {
                 "now": timestamp(now),
+                "version": __version__,
                 "broker": url and f"{'mqtts' if url.tls else 'mqtt'}://{url.address}",
                 "nodes": Counter(node.state(clock) for node in self._fleet.nodes.values()),
+                "nodes_by_version": Counter(each.daemon for each in versions if each.daemon),
+                "nodes_with_ranks_on_other_version": sum(each.ranks_differ for each in versions),
                 "jobs": Counter(summary["state"] for summary, _ in self._fleet.summaries.values()),
                 "problems": [problem._asdict() for problem in first_of_each_kind(problems, MAX_PROBLEMS)],
                 "problems_by_kind": Counter(problem.kind for problem in problems),

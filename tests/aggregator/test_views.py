@@ -403,3 +403,19 @@ async def test_a_reboot_is_no_name_conflict_and_a_late_event_does_not_undo_a_rel
         feed.status("n0", status(at=now, daemon="after", home="rebooted"))
     feed.events([event("node_quarantined", node="n0", job=None, reason="bad GPU", at=now - 6)])
     assert open_problems(hub.fleet, [], now) == []
+
+
+async def test_a_node_stored_without_versions_opens_and_then_keeps_them(open_hub):
+    hub, _ = open_hub()
+    now = time.time()
+    daemon = {"home": "h", "host": "a", "version": "0.1.0", "state": "idle", "jobs": [], "problems": []}
+    daemon |= {"heartbeat_s": 3600.0, "since": now, "heard": now, "deaf_since": None}
+    with hub.database:
+        stored = encode([{"heard": now, "daemons": {"d": daemon}}])
+        hub.database.execute("INSERT INTO nodes VALUES ('n', ?)", (stored,))
+    hub, feed = open_hub()
+    assert hub.fleet.nodes["n"].state(now) == "idle"
+    versions = {"daemon": "2+b", "keeper": "1+a", "ranks": None}
+    feed.status("n", status(at=now, heartbeat_s=3600, versions=versions))
+    hub.fleet.save(now)
+    assert open_hub()[0].fleet.nodes["n"].brief("n", now)["versions"] == versions

@@ -7,8 +7,8 @@ import aiohttp
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from hpdaemon import settings
-from hpdaemon.aggregator import prometheus
+from hpdaemon import __version__, settings
+from hpdaemon.aggregator import nodes, prometheus
 from hpdaemon.aggregator.access import check_exposure
 from hpdaemon.aggregator.client import Client
 from hpdaemon.aggregator.service import serve, serve_locally
@@ -29,6 +29,13 @@ async def served(folder, **given):
     ):
         await aggregator.hub.tried.wait()
         yield aggregator, session
+
+
+async def scrape(session):
+    async with session.get("/metrics") as response:
+        return {
+            family.name: family.samples for family in text_string_to_metric_families(await response.text())
+        }
 
 
 async def code(session, path, **headers):
@@ -117,6 +124,54 @@ async def test_lists_come_in_pages_and_the_demo_s_server_takes_no_setting_that_w
         second = await asyncio.to_thread(get, "ranks", job="gpt", limit=6, cursor=first["next"])
     assert [rank["rank"] for rank in first["ranks"] + second["ranks"]] == list(range(10))
     assert (second["total"], second["next"]) == (10, None)
+
+
+async def test_the_api_and_prometheus_show_the_versions_of_live_nodes(tmp_path):
+    old, new, now = "0.1.0+aaaaaaaa", "0.2.0+bbbbbbbb", time.time()
+    expected = {
+        "idle": {"daemon": new, "keeper": new, "ranks": None},
+        "reloaded": {"daemon": new, "keeper": old, "ranks": old},
+        "run": {"daemon": old, "keeper": None, "ranks": old},
+    }
+    users_run = {"daemon": "0.3.0+cccccccc", "keeper": None, "ranks": None}
+    async with served(tmp_path) as (aggregator, session):
+        feed, get = Feed(aggregator.hub), Client(aggregator.http).get
+        feed.status("reloaded", status(at=now, daemon="user", versions=users_run))
+        for name, versions in expected.items():
+            feed.status(name, status(at=now, version="0.1.0", versions=versions))
+        feed.status("older", status(at=now, version="0.1.0"))
+        feed.status("oldest", status(at=now))
+        feed.status("lost", status(at=now, versions=expected["reloaded"]))
+        feed.status("lost", status("offline", at=now))
+        fleet, listed = [await asyncio.to_thread(get, route) for route in ("fleet", "nodes")]
+        reloaded = await asyncio.to_thread(get, "node", node="reloaded")
+        samples = await scrape(session)
+    unknown = dict.fromkeys(users_run)
+    expected["older"] = unknown | {"daemon": "0.1.0"}
+    shown = {node["node"]: node["versions"] for node in listed["nodes"]}
+    assert shown == expected | {"oldest": unknown, "lost": unknown}
+    assert [daemon["versions"] for daemon in reloaded["daemons"]] == [users_run, expected["reloaded"]]
+    assert fleet["nodes_by_version"] == {new: 2, old: 1, "0.1.0": 1}
+    assert (fleet["version"], fleet["nodes_with_ranks_on_other_version"]) == (__version__, 1)
+    assert [sample.labels for sample in samples["hpdaemon_aggregator_info"]] == [{"version": __version__}]
+    assert {sample.labels.pop("node"): sample.labels for sample in samples["hpdaemon_node_info"]} == {
+        name: {f"{part}_version": version or "" for part, version in versions.items()}
+        for name, versions in expected.items()
+    }
+
+
+async def test_versions_of_any_shape_are_cut_or_ignored(tmp_path):
+    async with served(tmp_path) as (aggregator, session):
+        for name, versions in {
+            "list": ["1"],
+            "types": {"daemon": 1, "keeper": {}, "ranks": ["1"]},
+            "long": dict.fromkeys(("daemon", "keeper", "ranks"), '"}\n' * 1000),
+        }.items():
+            Feed(aggregator.hub).status(name, status(at=time.time(), versions=versions))
+        assert len(aggregator.hub.fleet.nodes) == 3
+        (sample,) = (await scrape(session))["hpdaemon_node_info"]
+    assert sample.labels.pop("node") == "long"
+    assert [len(label) for label in sample.labels.values()] == [nodes.MAX_VERSION_LENGTH] * 3
 
 
 async def test_prometheus_labels_are_bounded_and_stay_text(tmp_path):

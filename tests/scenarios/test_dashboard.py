@@ -60,9 +60,10 @@ def site(tmp_path_factory):
         odd.say("metrics", rank=0, step=1, values={f"loss{MARKUP}": 1, "__proto__": 2})
         odd.say(MARKUP, level=MARKUP, logger=MARKUP, **{MARKUP: {MARKUP: f"{MARKUP}\n"}})
         odd.incident(MARKUP, summary=MARKUP, action=MARKUP, evidence={MARKUP: f"{MARKUP}\n"})
+        odd_versions = {"daemon": MARKUP, "keeper": MARKUP, "ranks": f"{MARKUP}2"}
         for number, name in enumerate(names):
             opened.status(name, "running" if number < 2 else "idle", job="gpt" if number < 2 else None)
-        opened.status(MARKUP, "running", job=MARKUP, host=MARKUP, problems=[MARKUP])
+        opened.status(MARKUP, "running", job=MARKUP, host=MARKUP, problems=[MARKUP], versions=odd_versions)
         opened.status("gpu-0500", "quarantined", quarantine="GPU 3 gave wrong results.")
         for name in names[900:940]:
             opened.status(name, "offline")
@@ -228,6 +229,28 @@ def test_all_text_has_enough_contrast_in_light_and_dark(site, visit):
             background, worst, element = page.evaluate(WORST_CONTRAST)
             assert (background > 0.5) == (scheme == "light")
             assert worst >= 4.5, element
+
+
+def test_mixed_versions_and_ranks_on_other_code_are_named_and_lead_to_their_nodes(tmp_path, visit):
+    old, new = "0.1.0+aaaaaaaa", "0.2.0+bbbbbbbb"
+    with open_site(tmp_path) as fleet:
+        for name in ("a", "b", "c"):
+            fleet.status(name, "running", versions={"daemon": old, "keeper": old, "ranks": old})
+        page = visit(fleet)
+        line, cells = page.locator(".versions"), page.locator(".nodes .cell")
+        expect(line.get_by_role("link")).to_have_text([f"{old} on 3 nodes"])
+        expect(line).not_to_contain_text("Mixed")
+
+        fleet.status("b", "running", versions={"daemon": new, "keeper": old, "ranks": old})
+        expect(line).to_contain_text("Mixed versions")
+        line.get_by_role("link", name=f"{old} on 2 nodes").click()
+        expect(cells).to_have_text(["a running", "c running"])
+        line.get_by_role("link", name=f"{old} on 2 nodes").click()
+        expect(cells).to_have_count(3)
+        line.get_by_role("link", name="ranks on another version than their daemon: 1 node").click()
+        expect(cells).to_have_text(["b running"])
+        cells.click()
+        expect(page.locator("td div")).to_have_text([new, f"keeper {old}", f"ranks still on {old}"])
 
 
 def test_a_page_for_something_unknown_says_so(site, visit):

@@ -7,6 +7,7 @@ import { problemList } from "./problems.js";
 
 const JOBS = 15;
 const NAMED_NODES = 64;
+const VERSIONS = 8;
 const STATES = ["silent", "quarantined", "restarting", "running", "stopping", "waiting", "spare", "idle", "unknown", "offline"];
 // Colour is never the only sign.
 const MARKS = { silent: "×", quarantined: "Q", restarting: "R" };
@@ -15,6 +16,8 @@ export const lossName = (metrics) => {
   const names = Object.keys(metrics);
   return names.find((name) => name === "loss") ?? names.find((name) => /loss/i.test(name));
 };
+
+export const ranksDiffer = ({ daemon, ranks }) => ranks != null && ranks !== daemon;
 
 function welcome(broker) {
   return card(
@@ -48,22 +51,52 @@ function jobsCard({ jobs, total }, parameters) {
   return card(["Jobs ", muted(count(total))], table(headings, jobs.map(jobRow)), more);
 }
 
+/** A link that turns one filter of the nodes on or off. */
+function filterChip(parameters, name, value, colour, text) {
+  const on = parameters[name] === value;
+  const href = address("", { ...parameters, [name]: on ? null : value });
+  return html("a", { class: `badge ${colour}`, href, "aria-current": on && "true" }, text);
+}
+
+function versionsLine(fleet, parameters) {
+  const totals = Object.entries(fleet.nodes_by_version).sort(([, a], [, b]) => b - a);
+  const mixed = totals.length > 1;
+  const shown = totals.slice(0, VERSIONS);
+  const more = totals.length - shown.length;
+  // A filter that is on keeps its chip, so that it can be turned off.
+  if (parameters.version && !shown.some(([version]) => version === parameters.version)) {
+    shown.push(totals.find(([version]) => version === parameters.version) ?? [parameters.version, 0]);
+  }
+  const differing = fleet.nodes_with_ranks_on_other_version;
+  return html(
+    "p",
+    { class: "chips versions" },
+    shown.length > 0 && (mixed ? html("strong", {}, "Mixed versions:") : muted("Version:")),
+    shown.map(([version, total]) => filterChip(parameters, "version", version, mixed ? "warn" : "calm", `${version} on ${plural(total, "node")}`)),
+    more > 0 && muted(`and ${count(more)} more`),
+    (differing > 0 || parameters.ranks === "other") &&
+      filterChip(parameters, "ranks", "other", "warn", `ranks on another version than their daemon: ${plural(differing, "node")}`),
+    muted(`Aggregator: ${fleet.version}`),
+  );
+}
+
 function nodesCard(nodes, parameters) {
   const wanted = (parameters.find ?? "").toLowerCase();
-  const chosen = nodes.filter(({ node, state }) => state === (parameters.state ?? state) && node.toLowerCase().includes(wanted));
+  const chosen = nodes.filter(({ node, state, versions }) =>
+    state === (parameters.state ?? state) &&
+    versions.daemon === (parameters.version ?? versions.daemon) &&
+    (parameters.ranks !== "other" || ranksDiffer(versions)) &&
+    node.toLowerCase().includes(wanted));
   const named = chosen.length <= NAMED_NODES;
-  const cells = chosen.map(({ node, state, jobs }) => {
-    const title = `${node}: ${[state, ...jobs].join(", ")}`;
+  const cells = chosen.map(({ node, state, jobs, versions }) => {
+    const code = [versions.daemon && `version ${versions.daemon}`, ranksDiffer(versions) && `ranks on ${versions.ranks}`];
+    const title = `${node}: ${[state, ...jobs, ...code.filter(Boolean)].join(", ")}`;
     const attributes = { class: `cell ${tone(state)}`, href: address("node", { node }), title, "aria-label": title };
     return html("a", attributes, named ? [node, " ", html("small", {}, state)] : MARKS[state]);
   });
   const filters = STATES.map((state) => [state, nodes.filter((node) => node.state === state).length])
     .filter(([state, total]) => total || state === parameters.state)
-    .map(([state, total]) => {
-      const on = state === parameters.state;
-      const href = address("", { ...parameters, state: on ? null : state });
-      return html("a", { class: `badge ${tone(state)}`, href, "aria-current": on && "true" }, `${count(total)} ${state}`);
-    });
+    .map(([state, total]) => filterChip(parameters, "state", state, tone(state), `${count(total)} ${state}`));
   return [
     html("p", { class: "chips" }, filters),
     cells.length ? html("div", { class: `cells nodes ${named ? "named" : ""}` }, cells) : muted("No node matches."),
@@ -90,14 +123,14 @@ function problemsCard({ problems, totals, skipped }) {
 }
 
 export function fleetView(parameters) {
-  const [problems, empty, jobs, nodes, incidents] = [part(), part(), part(), part(), part()];
+  const [problems, empty, jobs, nodes, versions, incidents] = Array.from({ length: 6 }, () => part());
   const find = html("input", { type: "search", placeholder: "Find a node", "aria-label": "Find a node", value: parameters.find });
   const submit = (event) => {
     event.preventDefault();
     location.hash = address("", { ...parameters, find: find.value.trim() });
   };
   const total = muted();
-  const nodeSection = card(["Nodes ", total], html("form", { class: "corner", submit }, find), nodes);
+  const nodeSection = card(["Nodes ", total], html("form", { class: "corner", submit }, find), nodes, versions);
   const element = html("div", {}, problems, empty, jobs, nodeSection, incidents);
 
   async function refresh() {
@@ -114,7 +147,8 @@ export function fleetView(parameters) {
     empty.show(blank && fleet.broker, (broker) => broker && welcome(broker));
     jobs.show(jobPage, (page) => jobsCard(page, parameters));
     total.textContent = count(nodePage.total);
-    nodes.show(nodePage.nodes.map(({ node, state, jobs }) => ({ node, state, jobs })), (all) => nodesCard(all, parameters));
+    nodes.show(nodePage.nodes.map((node) => ({ ...node, heard: null })), (all) => nodesCard(all, parameters));
+    versions.show([fleet.version, fleet.nodes_by_version, fleet.nodes_with_ranks_on_other_version], () => versionsLine(fleet, parameters));
     incidents.show(latest.events, incidentsCard);
   }
   return { title: "Fleet", element, refresh };

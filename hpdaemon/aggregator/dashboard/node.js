@@ -3,12 +3,22 @@
 import { get } from "./api.js";
 import { badge, card, html, jobLink, joined, link, muted, part, table } from "./dom.js";
 import { eventList } from "./events.js";
+import { ranksDiffer } from "./fleet.js";
 import { NONE, ago, reading } from "./format.js";
 import { problemList } from "./problems.js";
 
+function versionLines(versions) {
+  const lines = [
+    versions.daemon ?? NONE,
+    versions.keeper && muted(`keeper ${versions.keeper}`),
+    versions.ranks && (ranksDiffer(versions) ? badge(`ranks still on ${versions.ranks}`, "warn") : muted(`ranks ${versions.ranks}`)),
+  ];
+  return lines.map((line) => line && html("div", {}, line));
+}
+
 function overview(node) {
   const round = node.last_round;
-  const daemons = node.daemons.map((each) => [each.host, each.version, badge(each.state), each.jobs.length ? joined(each.jobs.map(jobLink)) : NONE]);
+  const daemons = node.daemons.map((each) => [each.host, versionLines(each.versions), badge(each.state), each.jobs.length ? joined(each.jobs.map(jobLink)) : NONE]);
   const readings = Object.entries(node.readings).map(([name, value]) => [name, reading(name, value)]);
   return [
     html("div", { class: "title" }, html("h1", {}, node.node), badge(node.state), muted("heard ", ago(node.heard))),

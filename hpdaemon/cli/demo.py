@@ -14,6 +14,6 @@ def main(argv: list[str]) -> int:
     )
     parser.add_argument("--stay", action="store_true", help="keep the dashboard up until Ctrl-C")
     stay = parser.parse_args(argv).stay
-    from ..demo.story import tell
+    from ..demo.scenario import run_demo
 
-    return asyncio.run(interruptible(tell(stay=stay)))
+    return asyncio.run(interruptible(run_demo(stay=stay)))

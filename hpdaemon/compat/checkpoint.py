@@ -24,7 +24,7 @@ def set_layer_versions(state_dict: Any, versions: object) -> None:
     state_dict._metadata = versions
 
 
-def corner_of(tensor: Any) -> tuple[int, ...]:
+def shard_offsets(tensor: Any) -> tuple[int, ...]:
     """Where this rank's piece of a DTensor begins, asked as torch.distributed.checkpoint asks."""
     with private("DTensor.__create_chunk_list__"):
         (chunk,) = tensor.__create_chunk_list__()

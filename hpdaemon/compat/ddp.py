@@ -16,17 +16,17 @@ def parameters(wrapper: Any) -> list[tuple[torch.Tensor, bool]]:
         return list(zip(*build(), strict=True))
 
 
-def is_settled(wrapper: Any) -> bool:
+def has_rebuilt_buckets(wrapper: Any) -> bool:
     """Whether it has laid its buckets out for good."""
     with private(_PART):
         return bool(wrapper._has_rebuilt_buckets)
 
 
-def settle(wrapper: Any) -> bool:
-    """What the next forward pass would do first. Returns `is_settled`."""
+def rebuild_buckets(wrapper: Any) -> bool:
+    """What the next forward pass would do first. Returns `has_rebuilt_buckets`."""
     with private(_PART):
         wrapper._has_rebuilt_buckets |= wrapper.reducer._rebuild_buckets()
-    return is_settled(wrapper)
+    return has_rebuilt_buckets(wrapper)
 
 
 def bucket_order(wrapper: Any) -> list[int]:
@@ -60,4 +60,4 @@ def set_bucket_order(wrapper: Any, order: list[int]) -> None:
         torch.autograd.backward(sums, [torch.zeros_like(total) for total in sums])
     for (parameter, _), gradient in zip(ordered, before, strict=True):
         parameter.grad = gradient
-    settle(wrapper)
+    rebuild_buckets(wrapper)

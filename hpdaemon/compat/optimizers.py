@@ -17,7 +17,7 @@ from typing import Any
 from . import Unavailable
 
 # How often another optimizer may step without the leader before it takes over. A GAN's critic stays below it.
-LAPS_TO_TAKE_OVER = 16
+STEPS_TO_TAKE_OVER = 16
 
 
 class OptimizerWatch:
@@ -28,8 +28,8 @@ class OptimizerWatch:
         self._inexact = inexact
         self._before = before
         self._after = after
-        self._leader: Callable[[], object] = lambda: None
-        self._laps: dict[int, int] = {}
+        self._primary: Callable[[], object] = lambda: None
+        self._other_steps: dict[int, int] = {}
         self._outermost: FrameType | None = None
         self._calls = 0
 
@@ -90,13 +90,13 @@ class OptimizerWatch:
 
     def _stepped(self, optimizer: Any) -> None:
         self._calls += 1
-        leader = self._leader()
-        if optimizer is not leader:
-            laps = self._laps[id(optimizer)] = self._laps.get(id(optimizer), 0) + 1
-            if leader is not None and laps <= LAPS_TO_TAKE_OVER:
+        primary = self._primary()
+        if optimizer is not primary:
+            steps = self._other_steps[id(optimizer)] = self._other_steps.get(id(optimizer), 0) + 1
+            if primary is not None and steps <= STEPS_TO_TAKE_OVER:
                 return
-            self._leader = weakref.ref(optimizer)
-        self._laps.clear()
+            self._primary = weakref.ref(optimizer)
+        self._other_steps.clear()
         self._after()
 
 

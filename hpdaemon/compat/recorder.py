@@ -105,10 +105,10 @@ def parse(dump: Json, now: float) -> list[Entry]:
         elif entry.pending:
             open_batches[batch].append(len(parsed))
         parsed.append(entry)
-    return _with_hindsight([entry for entry in parsed if entry is not None])
+    return _correct_by_later_entries([entry for entry in parsed if entry is not None])
 
 
-def _with_hindsight(entries: list[Entry]) -> list[Entry]:
+def _correct_by_later_entries(entries: list[Entry]) -> list[Entry]:
     """Correct a device's entries by those that follow them.
 
     A call that never ran stays pending, while later ones end. And nccl2 retires the calls of a batch as they

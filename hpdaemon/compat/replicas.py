@@ -12,25 +12,25 @@ from . import private
 
 
 @contextlib.contextmanager
-def noting_new(note: Callable[[Any], None]) -> Iterator[None]:
-    """Inside, `note` gets each new DistributedDataParallel. torch has no hook, so `__init__` is wrapped."""
+def on_construction(callback: Callable[[Any], None]) -> Iterator[None]:
+    """Pass each new DistributedDataParallel to `callback`. torch has no hook, so `__init__` is wrapped."""
     from torch.nn.parallel import DistributedDataParallel
 
     wrapper: Any = DistributedDataParallel
     construct, inside = wrapper.__init__, True
 
     @functools.wraps(construct)
-    def construct_and_note(model: Any, *args: Any, **kwargs: Any) -> None:
+    def construct_and_call(model: Any, *args: Any, **kwargs: Any) -> None:
         construct(model, *args, **kwargs)
         if inside:
-            note(model)
+            callback(model)
 
-    wrapper.__init__ = construct_and_note
+    wrapper.__init__ = construct_and_call
     try:
         yield
     finally:
         inside = False
-        if wrapper.__init__ is construct_and_note:  # or another library's later patch would be lost
+        if wrapper.__init__ is construct_and_call:  # or another library's later patch would be lost
             wrapper.__init__ = construct
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from . import private
 
-PATIENCE_S = 10.0
+TIMEOUT_S = 10.0
 
 
 def hold_connections() -> None:
@@ -35,7 +35,7 @@ def hold_connections() -> None:
 
 def _await_listener(host: str, port: int) -> None:
     began = time.monotonic()
-    while (waited := time.monotonic() - began) < PATIENCE_S:
+    while (waited := time.monotonic() - began) < TIMEOUT_S:
         try:
             socket.create_connection((host, port), timeout=1).close()
         except ConnectionRefusedError:

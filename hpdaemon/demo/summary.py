@@ -6,13 +6,13 @@ from datetime import datetime
 from ..aggregator.client import Client
 from ..errors import CommandError
 from ..protocol.events import Event
-from . import plot
+from . import faults
 
-TROUBLED, CALM = "demo", "demo-undisturbed"
+FAULTY_JOB, REFERENCE_JOB = "demo", "demo-undisturbed"
 
 
 def summarise(client: Client) -> None:
-    events = list(client.events(job=TROUBLED))
+    events = list(client.events(job=FAULTY_JOB))
     incidents = [event for event in events if event["event"] == "incident"]
     verdicts = Counter(event["verdict"] for event in events if event["event"] == "stress_round")
     losses = [
@@ -22,12 +22,12 @@ def summarise(client: Client) -> None:
     ]
     weights = {
         job: [event["weights_sha256"] for event in client.events(job=job, event="trained")]
-        for job in (TROUBLED, CALM)
+        for job in (FAULTY_JOB, REFERENCE_JOB)
     }
     if not losses or not all(weights.values()):
         raise CommandError("The jobs ended, but their results have not reached the aggregator.")
 
-    rows = [("Loss", f"{losses[0]:.2f} at first, {losses[-1]:.2f} after {plot.STEPS} steps")]
+    rows = [("Loss", f"{losses[0]:.2f} at first, {losses[-1]:.2f} after {faults.STEPS} steps")]
     rows += [("Incident", _outcome(incident, events)) for incident in incidents]
     rows.append(("Stress checks", ", ".join(f"{count} {verdict}" for verdict, count in verdicts.items())))
     rows += [("Weights", f"sha256 {digests[0][:16]} in {job}") for job, digests in weights.items()]
@@ -35,9 +35,11 @@ def summarise(client: Client) -> None:
     print(*(f"  {label:<15}{text}" for label, text in rows), sep="\n")
 
     found = [(incident["cause"], incident["culprits"]) for incident in incidents]
-    if found != [(cause, [plot.VICTIM]) for cause in ("crash", "hang", "sdc")]:
-        raise CommandError(f"There should have been a crash, a hang and a corruption on rank {plot.VICTIM}.")
-    if len({*weights[TROUBLED], *weights[CALM]}) != 1:
+    if found != [(cause, [faults.FAULTY_RANK]) for cause in ("crash", "hang", "sdc")]:
+        raise CommandError(
+            f"There should have been a crash, a hang and a corruption on rank {faults.FAULTY_RANK}."
+        )
+    if len({*weights[FAULTY_JOB], *weights[REFERENCE_JOB]}) != 1:
         raise CommandError("The weights differ from the undisturbed run's.")
     print("\nAfter a crash, a hang and a corruption, the weights equal the undisturbed run's bit for bit.")
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import hpdaemon
-from hpdaemon.demo import plot
+from hpdaemon.demo import faults
 
 BYTES, CONTEXT, WIDTH, BATCH = 256, 32, 64, 16
 
@@ -41,8 +41,8 @@ def main() -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
 
     state = hpdaemon.State(model=model, optimizer=optimizer)
-    for step in range(state.restore(), plot.STEPS):
-        plot.strike(step)
+    for step in range(state.restore(), faults.STEPS):
+        faults.inject(step)
         # The batch is drawn at random, so equal weights in the end show that RNG states were restored too.
         batch = text[torch.randint(len(text) - CONTEXT, (BATCH, 1)) + torch.arange(CONTEXT + 1)]
         loss = nn.functional.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())

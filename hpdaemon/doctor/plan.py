@@ -8,8 +8,8 @@ from ..settings import Settings
 #: The faults of the recovery job come after so many steps. All jobs' weights are compared after STEPS.
 KILL_AFTER, HANG_AFTER, STEPS = 6, 12, 18
 #: Later than STEPS, so that up to there a stress job is an unbroken run.
-SOUND_ROUND = STEPS + 2
-FAULTY_ROUND = 2 * SOUND_ROUND
+CLEAN_ROUND = STEPS + 2
+FAULTY_ROUND = 2 * CLEAN_ROUND
 
 RECOVERY = "recovery"
 #: For each check, a fault that it must catch with any number of ranks.
@@ -62,7 +62,7 @@ def jobs_for(machine: Machine) -> list[Job]:
             machine.ranks,
             common | {"steps": FAULTY_ROUND, "state": False, "faults": []},
             {
-                "HPD_STRESS_MODEL_INTERVAL" if check == "model" else "HPD_STRESS_INTERVAL": str(SOUND_ROUND),
+                "HPD_STRESS_MODEL_INTERVAL" if check == "model" else "HPD_STRESS_INTERVAL": str(CLEAN_ROUND),
                 "HPD_STRESS_DETECT_TYPE": "hccs" if check == "hccs" else "aic",
                 "HPD_STRESS_INJECT": f"{fault},rank={machine.faulty_rank},step={FAULTY_ROUND}",
                 "HPD_STRESS_PATIENCE": "30",  # the machine may be busy with a real job
@@ -82,7 +82,7 @@ def jobs_for(machine: Machine) -> list[Job]:
     return [*stress, recovery]
 
 
-def passed_on(settings: Settings) -> dict[str, str]:
+def forwarded_settings(settings: Settings) -> dict[str, str]:
     """The user's settings that describe the machine, for every job."""
     return {
         "HPD_WARM_START": str(settings.warm_start).lower(),

@@ -18,7 +18,7 @@ from ..errors import CommandError
 from ..protocol.events import shorten
 from ..settings import Settings
 from ..telemetry.mqtt import DetachedExecutor
-from . import broker, folders, judge, plan
+from . import broker, checks, folders, plan
 from .jobs import Run, Runner
 from .masking import masker
 
@@ -37,7 +37,7 @@ async def run_suite(
     # A thread that is stuck on a dead mount or broker must not hold up the exit.
     asyncio.get_running_loop().set_default_executor(DetachedExecutor())
     mask = masker(settings, os.environ)
-    environment = scratch.machine_environment(os.environ) | plan.passed_on(settings)
+    environment = scratch.machine_environment(os.environ) | plan.forwarded_settings(settings)
 
     on_progress("Checking the broker and the folders")
     services = {"broker": await broker.check(settings)} | await folders.check(settings)
@@ -54,7 +54,7 @@ async def run_suite(
             if not runs[jobs[0].name].events("first_step"):
                 break
 
-    rows = judge.rows(probe, machine, runs, settings) | services
+    rows = checks.rows(probe, machine, runs, settings) | services
     to_explain = {row.job for row in rows.values() if not row.ok}
     features_off = {
         event.get("feature"): event for run in runs.values() for event in run.events("feature_off")

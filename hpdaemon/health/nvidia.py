@@ -32,7 +32,7 @@ from .fault import (
 THROTTLED = 0x8 | 0x20 | 0x40 | 0x80
 #: The same Xid of the same device is reported at most this often. Metrics count them all.
 REPEAT_S = 60.0
-ASK_S = 2.0
+QUERY_TIMEOUT_S = 2.0
 # From nvml.h. Older releases of nvidia-ml-py lack the names, but pass the numbers on.
 RECOVERY_ACTION_FIELD = 230
 UNAVAILABLE_EVENT, RECOVERY_ACTION_EVENT = 0x4000, 0x8000
@@ -94,7 +94,7 @@ class _Gpu:
         if now - self._reported_at.get(code, -REPEAT_S) >= REPEAT_S:
             self._reported_at[code] = now
             meaning, advice, fatal = XIDS.get(code, UNKNOWN_XID)
-            what, action = f"reported Xid {code} ({meaning})", self._ask()
+            what, action = f"reported Xid {code} ({meaning})", self._query_action()
             if action is None or (code in ALWAYS_FATAL and not _meaning(action).ends_job):
                 self._report(f"{what}; {advice}", {"xid": code}, fatal=fatal)
             else:  # should the driver decide only after the Xid, it announces that too
@@ -103,30 +103,30 @@ class _Gpu:
             self.action_changed()
 
     def action_changed(self) -> None:
-        if (action := self._ask()) is not None:
+        if (action := self._query_action()) is not None:
             self._note_action(action)
 
     def unavailable(self) -> None:
         what, evidence = "has become unavailable", {"unavailable": True}
-        if (action := self._ask()) is None:
+        if (action := self._query_action()) is None:
             self._report(f"{what}; reset it, or reboot the node", evidence, fatal=self.handle is not None)
         elif action != self._action or "unavailable" not in self._conditions:
             self._conditions.add("unavailable")
             self._report_action(what, evidence, action)
 
-    def _ask(self) -> int | None:
+    def _query_action(self) -> int | None:
         """The recovery action, if the driver gives one. Also brings the list of processes up to date."""
         answer: dict[str, float] = {}
 
-        def ask() -> None:
+        def query() -> None:
             self._pids.update(self.processes())  # those that the fault has ended stay listed
             with contextlib.suppress(nvml.NVMLError):
                 answer.update(_recovery(self.handle) if self.handle else {})
 
         # Asking a device that has just failed can take for ever.
-        asking = threading.Thread(target=ask, daemon=True)
-        asking.start()
-        asking.join(ASK_S)
+        thread = threading.Thread(target=query, daemon=True)
+        thread.start()
+        thread.join(QUERY_TIMEOUT_S)
         return int(answer["recovery_action"]) if answer else None
 
     def _note_action(self, action: int) -> None:
@@ -157,8 +157,8 @@ class _Gpu:
         pids = sorted(self._pids)
         fault = DeviceFault(self.index, self.uuid, pids, fatal, summary, evidence, elsewhere, can_wait, old)
         if fatal and self.handle:  # the quarantine ends the readings
-            _say(metrics=self._named(self._counts))
-        _say(fault=dataclasses.asdict(fault))
+            _send(metrics=self._named(self._counts))
+        _send(fault=dataclasses.asdict(fault))
 
 
 def _meaning(action: int) -> Recovery:
@@ -216,12 +216,12 @@ def main() -> None:
         gpus: list[_Gpu] = []
         gpus += [_Gpu(index, gpus).open() for index in range(nvml.nvmlDeviceGetCount())]
         if sys.argv[1] == "processes":
-            _say(processes=sorted({pid for gpu in gpus for pid in gpu.processes()}))
+            _send(processes=sorted({pid for gpu in gpus for pid in gpu.processes()}))
         else:
             _watch(gpus, float(sys.argv[1]))
     except nvml.NVMLError as error:
         if error.value not in (nvml.NVML_ERROR_LIBRARY_NOT_FOUND, nvml.NVML_ERROR_DRIVER_NOT_LOADED):
-            _say(error=str(error))
+            _send(error=str(error))
             sys.exit(1)
 
 
@@ -231,7 +231,7 @@ def _watch(gpus: list[_Gpu], interval: float) -> None:
     unnamed = _Gpu(-1)
     while True:
         for gpu in gpus:  # a line each, so that one that hangs does not hold back those before it
-            _say(metrics=gpu.read())
+            _send(metrics=gpu.read())
         due = time.monotonic() + interval
         while (left := due - time.monotonic()) > 0:
             if events is None:
@@ -271,7 +271,7 @@ def _address(handle: Any) -> int | None:
     return ctypes.cast(handle, ctypes.c_void_p).value
 
 
-def _say(**message: object) -> None:
+def _send(**message: object) -> None:
     print(encode(message), flush=True)
 
 

@@ -77,27 +77,27 @@ def _read_host(state_dir: Path, reading: Future[dict[str, float]]) -> None:
 
 
 async def _watch_nvidia(interval: float, on_metrics: OnMetrics, on_fault: OnFault) -> None:
-    told = False
+    reported = False
 
-    def trouble(what: str) -> None:
-        nonlocal told
-        if not told:
-            told = True
+    def report_error(what: str) -> None:
+        nonlocal reported
+        if not reported:
+            reported = True
             on_fault(DeviceFault(-1, "", [], False, f"The NVIDIA driver {what}.", {}))
 
     while True:
         try:
-            code = await _follow_child(interval, on_metrics, on_fault, trouble)
+            code = await _follow_child(interval, on_metrics, on_fault, report_error)
             if code == 0:
                 return  # there is no driver
-            trouble(f"cannot be read: the process that reads it ended with {code}")
+            report_error(f"cannot be read: the process that reads it ended with {code}")
         except OSError as error:
-            trouble(f"cannot be read: {error}")
+            report_error(f"cannot be read: {error}")
         await asyncio.sleep(RETRY_S)
 
 
 async def _follow_child(
-    interval: float, on_metrics: OnMetrics, on_fault: OnFault, trouble: Callable[[str], None]
+    interval: float, on_metrics: OnMetrics, on_fault: OnFault, report_error: Callable[[str], None]
 ) -> int:
     async with _child(str(interval)) as (child, lines):
         while True:
@@ -105,7 +105,7 @@ async def _follow_child(
                 async with asyncio.timeout(interval + SILENCE_S):  # `wait_for` can lose a cancellation
                     line = await lines.readline()
             except TimeoutError:  # another child would only get stuck beside this one
-                trouble(f"has not answered for {SILENCE_S:g} s")
+                report_error(f"has not answered for {SILENCE_S:g} s")
                 continue
             if not line:
                 return await child.wait()
@@ -115,7 +115,7 @@ async def _follow_child(
                 case {"fault": fields}:
                     on_fault(DeviceFault(**fields))
                 case {"error": error}:
-                    trouble(f"cannot be read: {error}")
+                    report_error(f"cannot be read: {error}")
 
 
 def _parsed(line: bytes) -> Any:

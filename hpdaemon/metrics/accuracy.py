@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .argmax import argmax
-from .dtensors import Piece, is_dtensor, local_piece, whole
+from .dtensors import LocalShard, is_dtensor, local_shard, whole
 from .graphs import update_is_captured
 from .groups import Groups
 from .mean import Mean
@@ -27,22 +27,28 @@ class Accuracy(Mean):
             return
         logits, labels = unpack(logits, labels)
         if logits.shape[:-1] != labels.shape or (logits.shape[-1] == 0 and labels.numel()):
-            raise misfit(logits, labels, "labels have the shape of the logits, less the classes at its end")
-        piece = local_piece(logits, labels) if is_dtensor(logits) else Piece(logits, labels, [], mirror=False)
-        if piece.logits.shape[:-1] != piece.labels.shape:
-            raise misfit(piece.logits, piece.labels, "the shards of a DTensor are those of torch.chunk")
-        self._add(*self._score(piece))
+            raise shape_error(
+                logits, labels, "labels have the shape of the logits, less the classes at its end"
+            )
+        shard = (
+            local_shard(logits, labels)
+            if is_dtensor(logits)
+            else LocalShard(logits, labels, [], mirror=False)
+        )
+        if shard.logits.shape[:-1] != shard.labels.shape:
+            raise shape_error(shard.logits, shard.labels, "the shards of a DTensor are those of torch.chunk")
+        self._add(*self._score(shard))
 
     @staticmethod
     def is_better(a: float, b: float) -> bool:
         return a > b or (math.isnan(b) and not math.isnan(a))
 
-    def _score(self, piece: Piece) -> tuple[torch.Tensor, torch.Tensor]:
+    def _score(self, shard: LocalShard) -> tuple[torch.Tensor, torch.Tensor]:
         """How many of the piece's labels were hit, and how many count."""
-        self._mirror = piece.mirror
-        labels = piece.labels
+        self._mirror = shard.mirror
+        labels = shard.labels
         counted = torch.ones_like(labels) if self.ignore_index is None else labels != self.ignore_index
-        hit = (argmax(piece.logits, piece.class_groups) == labels) * counted
+        hit = (argmax(shard.logits, shard.class_groups) == labels) * counted
         return hit.sum().double(), counted.sum().double()
 
 
@@ -50,15 +56,15 @@ def unpack(logits: Any, labels: Any) -> tuple[torch.Tensor, torch.Tensor]:
     """Logits with no graph, and int64 labels on their device, with no dimension for the classes."""
     logits, labels = _first("logits", logits).detach(), whole(_first("labels", labels).detach())
     if logits.ndim < 2:
-        raise misfit(logits, labels, "logits need a batch dimension, and one for the classes")
+        raise shape_error(logits, labels, "logits need a batch dimension, and one for the classes")
     if labels.ndim == logits.ndim and labels.shape[-1] == 1 and labels.shape[:-1] == logits.shape[:-1]:
         labels = labels.squeeze(-1)
     if labels.is_floating_point() and labels.numel():
-        raise misfit(logits, labels, f"labels are the indices of classes, and cannot be {labels.dtype}")
+        raise shape_error(logits, labels, f"labels are the indices of classes, and cannot be {labels.dtype}")
     return logits, labels.to(logits.device, torch.int64, non_blocking=not logits.is_cpu)
 
 
-def misfit(logits: torch.Tensor, labels: torch.Tensor, rule: str) -> ValueError:
+def shape_error(logits: torch.Tensor, labels: torch.Tensor, rule: str) -> ValueError:
     return ValueError(
         f"logits of shape {list(logits.shape)} do not fit labels of shape {list(labels.shape)}: {rule}"
     )

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
-_NOTHING = torch.iinfo(torch.int64).min  # loses to every offer
-_PLACES = 2**32
-_WIDE = 512
+_MIN_KEY = torch.iinfo(torch.int64).min  # loses to every offer
+_POSITIONS = 2**32
+_NUMPY_MIN_CLASSES = 512
 
 
 def argmax(logits: torch.Tensor, groups: Sequence[dist.ProcessGroup]) -> torch.Tensor:
@@ -24,27 +24,27 @@ def argmax(logits: torch.Tensor, groups: Sequence[dist.ProcessGroup]) -> torch.T
     shards, shard = math.prod(group.size() for group in groups), 0
     for group in groups:
         shard = shard * group.size() + group.rank()
-    width, stride = logits.shape[-1], _PLACES // shards
+    width, stride = logits.shape[-1], _POSITIONS // shards
     if width > stride:
         raise ValueError(f"each of {shards} shards may hold at most {stride} classes, not {width}")
 
     values, index = _local_max(logits)
     order = _order(values).flatten()
-    inverted = (_PLACES - 1 - shard * stride) - index.flatten()
+    inverted = (_POSITIONS - 1 - shard * stride) - index.flatten()
     if values.dtype == torch.float64:  # its order fills an int64, so the ranks agree on the value first
-        offers = torch.where(order == _greatest(order.clone(), groups), inverted, _NOTHING)
+        keys = torch.where(order == _all_reduce_max(order.clone(), groups), inverted, _MIN_KEY)
     else:
-        offers = order * _PLACES + inverted
+        keys = order * _POSITIONS + inverted
     if width == 0:
-        offers.fill_(_NOTHING)
-    widths = offers.new_zeros(shards)
+        keys.fill_(_MIN_KEY)
+    widths = keys.new_zeros(shards)
     widths[shard].fill_(width)  # an assignment would copy from the host, and wait for that
 
-    offers, widths = _greatest(torch.cat([offers, widths]), groups).split([len(offers), shards])
-    place: torch.Tensor = ~offers & (_PLACES - 1)
+    keys, widths = _all_reduce_max(torch.cat([keys, widths]), groups).split([len(keys), shards])
+    position: torch.Tensor = ~keys & (_POSITIONS - 1)
     first_class: torch.Tensor = widths.cumsum(0) - widths
-    winner = (place // stride).clamp(max=shards - 1)
-    return (first_class[winner] + place % stride).view(index.shape)
+    winner = (position // stride).clamp(max=shards - 1)
+    return (first_class[winner] + position % stride).view(index.shape)
 
 
 def _local_max(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -52,7 +52,11 @@ def _local_max(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     if logits.shape[-1] == 0:
         logits = logits.new_full((*logits.shape[:-1], 1), -math.inf, dtype=_exact_type(logits))
     in_memory = type(logits) is torch.Tensor and logits.is_cpu
-    if in_memory and logits.dtype in (torch.float32, torch.float64) and logits.shape[-1] >= _WIDE:
+    if (
+        in_memory
+        and logits.dtype in (torch.float32, torch.float64)
+        and logits.shape[-1] >= _NUMPY_MIN_CLASSES
+    ):
         # NumPy's argmax follows the same rules, and is vectorised where torch's is not.
         index = torch.from_numpy(logits.numpy().argmax(-1))
         return logits.gather(-1, index.unsqueeze(-1)).squeeze(-1), index
@@ -72,7 +76,7 @@ def _order(values: torch.Tensor) -> torch.Tensor:
     return torch.where(bits < 0, -magnitude, magnitude).masked_fill(values.isnan(), greatest).long()
 
 
-def _greatest(offers: torch.Tensor, groups: Sequence[dist.ProcessGroup]) -> torch.Tensor:
+def _all_reduce_max(keys: torch.Tensor, groups: Sequence[dist.ProcessGroup]) -> torch.Tensor:
     for group in groups:
-        dist.all_reduce(offers, dist.ReduceOp.MAX, group=group)
-    return offers
+        dist.all_reduce(keys, dist.ReduceOp.MAX, group=group)
+    return keys

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
 
-class Piece(NamedTuple):
+class LocalShard(NamedTuple):
     logits: torch.Tensor
     labels: torch.Tensor  # of these rows alone
     class_groups: list[dist.ProcessGroup]  # outermost first
@@ -27,7 +27,7 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.full_tensor() if is_dtensor(tensor) else tensor
 
 
-def local_piece(logits: "DTensor", labels: torch.Tensor) -> Piece:
+def local_shard(logits: "DTensor", labels: torch.Tensor) -> LocalShard:
     """This rank's logits, and its share of the whole `labels`."""
     from torch.distributed.tensor import Replicate, Shard
 
@@ -53,4 +53,4 @@ def local_piece(logits: "DTensor", labels: torch.Tensor) -> Piece:
             chunk = -(-length // size)
             start = min(position * chunk, length)
             labels = labels.narrow(dim, start, min(chunk, length - start))
-    return Piece(logits.to_local(), labels, class_groups, mirror)
+    return LocalShard(logits.to_local(), labels, class_groups, mirror)

@@ -43,7 +43,9 @@ def check_grid(groups: Sequence[dist.ProcessGroup]) -> None:
             seen[rank] = ranks
 
 
-def add_up(numbers: Sequence[float], groups: Sequence[dist.ProcessGroup], hint: torch.device) -> list[float]:
+def all_reduce_sum(
+    numbers: Sequence[float], groups: Sequence[dist.ProcessGroup], hint: torch.device
+) -> list[float]:
     """Each number's sum over the grid. A collective, which a rank that has seen no tensor can join too."""
     sums = torch.tensor(numbers, dtype=torch.float64, device="cpu")
     for group in groups:

@@ -13,7 +13,7 @@ from ..runtime import Ratio, current
 from .base import Metric
 from .dtensors import whole
 from .graphs import update_is_captured
-from .groups import Groups, add_up, check_grid, process_groups
+from .groups import Groups, all_reduce_sum, check_grid, process_groups
 
 MAX_NAMES = 16
 
@@ -119,7 +119,7 @@ class Mean(Metric):
         if groups is None:
             groups = process_groups(dist.group.WORLD)
         device = getattr(self._accumulated.total, "device", torch.device("cpu"))
-        total, count = add_up(tally.numbers(), groups, device)
+        total, count = all_reduce_sum(tally.numbers(), groups, device)
         return total / count if count else math.nan
 
 

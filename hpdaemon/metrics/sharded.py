@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .accuracy import Accuracy, misfit, unpack
-from .dtensors import Piece, is_dtensor, local_piece
+from .accuracy import Accuracy, shape_error, unpack
+from .dtensors import LocalShard, is_dtensor, local_shard
 from .graphs import update_is_captured
 from .groups import Groups, check_grid, process_groups
 
@@ -50,23 +50,23 @@ class ShardedAccuracy(Accuracy):
         if labels.shape[1:] == (*logits.shape[1:-1], 1):
             labels = labels.squeeze(-1)
         if labels.ndim != logits.ndim - 1 or labels.shape[1:] != logits.shape[1:-1]:
-            raise misfit(
+            raise shape_error(
                 logits, labels, "logits [b, c] need labels [B], and logits [b, S, c] need labels [B, S]"
             )
         if not self._batch_groups:
             if len(labels) != len(logits):
-                raise misfit(logits, labels, "with no batch group, every rank holds every row")
-            self._add(*self._score(Piece(logits, labels, self._class_groups, self._mirror)))
+                raise shape_error(logits, labels, "with no batch group, every rank holds every row")
+            self._add(*self._score(LocalShard(logits, labels, self._class_groups, self._mirror)))
             return
 
         first, rows = self._locate(logits)
         expected = torch.full_like(rows, len(labels))
         if len(logits) > len(labels) or (logits.is_cpu and not torch.equal(rows, expected)):
-            raise misfit(
+            raise shape_error(
                 logits, labels, f"the grid's logits have {int(rows)} rows in all, and labels arrive whole"
             )
         own = (first + torch.arange(len(logits), device=logits.device)).clamp(max=len(labels) - 1)
-        hit, counted = self._score(Piece(logits, labels[own], self._class_groups, self._mirror))
+        hit, counted = self._score(LocalShard(logits, labels[own], self._class_groups, self._mirror))
         if not logits.is_cpu:  # looking now would wait for the device: spoil the figure, and tell at the read
             fits, sizes = rows == expected, torch.stack([rows, expected])
             hit = torch.where(fits, hit, math.nan)
@@ -87,7 +87,7 @@ class ShardedAccuracy(Accuracy):
     def _check_placements(self, logits: Any, labels: torch.Tensor) -> None:
         placed, given = (
             [dist.get_process_group_ranks(group) for group in groups]
-            for groups in (local_piece(logits, labels).class_groups, self._class_groups)
+            for groups in (local_shard(logits, labels).class_groups, self._class_groups)
         )
         if placed != given:
             raise ValueError(

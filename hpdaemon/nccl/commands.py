@@ -119,8 +119,8 @@ def _spans_nodes(members: list[Member], nranks: int, gpus_per_node: int) -> bool
     if stated := [member.nodes for member in members if member.nodes]:
         return max(stated) > 1
     # A member of unknown rank counts as a rank of its own.
-    seats = {(m.header.host, m if m.rank is None else m.rank) for m in members if m.header}
-    per_host = Counter(host for host, _ in seats)
+    host_ranks = {(m.header.host, m if m.rank is None else m.rank) for m in members if m.header}
+    per_host = Counter(host for host, _ in host_ranks)
     if max(per_host.values(), default=0) >= nranks:
         return False
     return len(per_host) > 1 or nranks > gpus_per_node

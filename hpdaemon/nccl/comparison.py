@@ -52,7 +52,7 @@ def compare(traces: Iterable[Trace]) -> Diagnosis:
                 f"the logs hold only {len(members)} of the ranks of {where}{_missing(members)}{agreed}"
             )
 
-    found = _without_victims(found, groups)
+    found = _clear_blocked_ranks(found, groups)
     found.sort(key=lambda each: (each.doubt is not None, each.kind != "mismatch"))
     culprits = [culprit for each in found if each.doubt is None for culprit in _culprits(each)]
     return Diagnosis(tuple(culprits), tuple(found), tuple(dict.fromkeys(gaps)))
@@ -101,9 +101,9 @@ def _groups(traces: list[Trace]) -> Iterator[_Group]:
         seen: Counter[object] = Counter()
         rounds: defaultdict[int, list[Trace]] = defaultdict(list)
         for trace in pool:
-            seat = (_process(trace), trace.device if trace.rank is None else trace.rank)
-            rounds[seen[seat]].append(trace)
-            seen[seat] += 1
+            identity = (_process(trace), trace.device if trace.rank is None else trace.rank)
+            rounds[seen[identity]].append(trace)
+            seen[identity] += 1
         even = len(set(seen.values())) == 1
         for members in rounds.values():
             ranks = [trace.rank for trace in members if trace.rank is not None]
@@ -112,16 +112,20 @@ def _groups(traces: list[Trace]) -> Iterator[_Group]:
             yield _Group(members, even and fits and (numbered or (nranks == world and len(rounds) == 1)))
 
 
-def _without_victims(found: list[Disagreement], groups: list[_Group]) -> list[Disagreement]:
+def _clear_blocked_ranks(found: list[Disagreement], groups: list[_Group]) -> list[Disagreement]:
     """A rank that waits on one communicator falls behind on the others, through no fault of its own."""
-    judged = _excuse(found, found, groups)
-    if all(each.doubt for each in judged):
+    marked = _mark_blocked(found, found, groups)
+    if all(each.doubt for each in marked):
         # They wait for each other. Then only a majority has the right to be waited for.
-        judged = _excuse(found, [each for each in found if not each.doubt or each.kind == "mismatch"], groups)
-    return judged
+        marked = _mark_blocked(
+            found, [each for each in found if not each.doubt or each.kind == "mismatch"], groups
+        )
+    return marked
 
 
-def _excuse(found: list[Disagreement], waits: list[Disagreement], groups: list[_Group]) -> list[Disagreement]:
+def _mark_blocked(
+    found: list[Disagreement], waits: list[Disagreement], groups: list[_Group]
+) -> list[Disagreement]:
     waiting: dict[Process, Disagreement] = {}
     for each in waits:
         awaited = {_process(rank) for rank, call in each.odd if call is None}
@@ -132,7 +136,7 @@ def _excuse(found: list[Disagreement], waits: list[Disagreement], groups: list[_
     )
     last = {_process(trace): (trace, group) for trace, group in placed if trace.latest}
 
-    def excuse(rank: Rank, ahead: set[Process]) -> str | None:
+    def why_blocked(rank: Rank, ahead: set[Process]) -> str | None:
         if other := waiting.get(_process(rank)):
             return f"{rank} is itself waiting on {other.where}"
         trace, group = last.get(_process(rank), (None, None))
@@ -145,16 +149,16 @@ def _excuse(found: list[Disagreement], waits: list[Disagreement], groups: list[_
             return f"{rank} may be waiting on {where}, for a rank that the logs do not show"
         return None
 
-    judged = []
+    marked = []
     for each in found:
         if each.kind == "laggard" and each.doubt is None:
             callers_side, silent = each.sides
             ahead = set(map(_process, callers_side.ranks))
-            excuses = {rank: excuse(rank, ahead) for rank in silent.ranks}
-            if all(excuses.values()):
-                each = replace(each, doubt=excuses[silent.ranks[0]])
-            elif any(excuses.values()):
-                silent = replace(silent, ranks=tuple(rank for rank in silent.ranks if not excuses[rank]))
+            reasons = {rank: why_blocked(rank, ahead) for rank in silent.ranks}
+            if all(reasons.values()):
+                each = replace(each, doubt=reasons[silent.ranks[0]])
+            elif any(reasons.values()):
+                silent = replace(silent, ranks=tuple(rank for rank in silent.ranks if not reasons[rank]))
                 each = replace(each, sides=(callers_side, silent))
-        judged.append(each)
-    return judged
+        marked.append(each)
+    return marked

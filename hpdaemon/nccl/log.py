@@ -11,7 +11,7 @@ from ..protocol.events import printable
 from . import records
 from .calls import MAX_RANKS, Call, decode, why_no_command
 from .history import History
-from .members import Member, Roster
+from .members import Member, MemberTable
 from .sources import Source, blocks
 
 K = TypeVar("K")
@@ -26,7 +26,7 @@ _HEADER = 1000
 CUT = "cut short, or not in NCCL's format"
 SPLICED = "spliced from the lines of two ranks"
 UNKNOWN = "unknown operation, datatype or size"
-FOLDED = "stands for lines that Ray dropped (set RAY_DEDUP_LOGS=0)"
+RAY_DEDUP = "stands for lines that Ray dropped (set RAY_DEDUP_LOGS=0)"
 
 
 @dataclass
@@ -51,15 +51,15 @@ class Log:
         self.calls: list[tuple[Call, int]] = []  # with nranks, numbered by first appearance
         self.sources: list[Source] = []
         self.lines = 0
-        self.folded = False  # Ray dropped lines, and only said so later
-        self._roster = Roster()
-        self.members = self._roster.members
+        self.ray_deduplicated = False  # Ray dropped lines, and only said so later
+        self._table = MemberTable()
+        self.members = self._table.members
         self._order_file = order
         self._order = array("I")
         self._histories = histories
         self._numbers: dict[tuple[Call, int], int] = {}
         self._skipped: dict[str, Skipped] = {}
-        self._unplayable: dict[int, str] = {}
+        self._no_command: dict[int, str] = {}
         # The text of clean lines, already understood.
         self._number_cache: dict[str, int] = {}
         self._member_cache: dict[_MemberKey, Member] = {}
@@ -97,8 +97,8 @@ class Log:
     def skipped(self) -> list[Skipped]:
         totals: Counter[str] = Counter()
         for member in self.members:
-            for number in member.counts.keys() & self._unplayable.keys():
-                totals[self._unplayable[number]] += member.counts[number]
+            for number in member.counts.keys() & self._no_command.keys():
+                totals[self._no_command[number]] += member.counts[number]
         return [
             Skipped(reason, first.count + totals[reason], first.file, first.line, first.example)
             for reason, first in self._skipped.items()
@@ -110,7 +110,7 @@ class Log:
         order = self._order if self._order_file else None
         waiting = scanner.waiting
         for at, line in enumerate(lines, first):
-            lead, _, body = line.partition(" NCCL INFO ")
+            prefix, _, body = line.partition(" NCCL INFO ")
             match = clean(body)
             if match is None or waiting:
                 for item in scanner.feed(at, line):
@@ -118,10 +118,10 @@ class Log:
                 waiting = scanner.waiting
                 continue
             name, op_count, arguments, comm, nranks, rank = match.groups()
-            member = members.get((lead, comm, nranks, rank))
-            if member is None and "opCount" not in lead:
+            member = members.get((prefix, comm, nranks, rank))
+            if member is None and "opCount" not in prefix:
                 # The last two words are the header, whatever timestamp stands before them.
-                key = (lead[lead.rfind(" ", 0, -5) + 1 :], comm, nranks, rank)
+                key = (prefix[prefix.rfind(" ", 0, -5) + 1 :], comm, nranks, rank)
                 member = members.get(key) or self._behind_prefix(key)
             number = numbers.get(f"{name} {arguments} {nranks}")
             if number is None and member is not None:
@@ -130,7 +130,7 @@ class Log:
                 for item in scanner.feed(at, line):
                     member = self._take(item)
                     if member and isinstance(item, records.Record):
-                        self._recognise((lead, comm, nranks, rank), item, member)
+                        self._cache_member((prefix, comm, nranks, rank), item, member)
                 waiting = scanner.waiting
                 continue
             counts = member.counts
@@ -144,15 +144,15 @@ class Log:
             self._order_file.write(self._order)
             del self._order[:]
 
-    def _recognise(self, key: _MemberKey, record: records.Record, member: Member) -> None:
+    def _cache_member(self, key: _MemberKey, record: records.Record, member: Member) -> None:
         """Remember whose lines start like this one: with its whole prefix, the end of it, or none."""
-        lead = key[0]
-        words = lead[lead.rfind(" ", 0, -5) + 1 :]
-        if not (record.header and member.header) or len(lead) > _HEADER or "opCount" in lead:
+        prefix = key[0]
+        words = prefix[prefix.rfind(" ", 0, -5) + 1 :]
+        if not (record.header and member.header) or len(prefix) > _HEADER or "opCount" in prefix:
             return
         if f"{record.header.host}:{record.header.pid}:" in words:
             bare = words[words.rfind(f"{member.header.host}:{member.header.pid}:") :]
-            for text in (lead, words, bare):
+            for text in (prefix, words, bare):
                 _remember(self._member_cache, (text, *key[1:]), member)
 
     def _behind_prefix(self, key: _MemberKey) -> Member | None:
@@ -168,18 +168,18 @@ class Log:
             case records.Torn(comm=None):
                 self._skip(CUT, item.line, item.text)
                 self._awaited_tails += 1
-                self._lose(item.header)
+                self._mark_process_lost(item.header)
             case records.Torn(comm=str(comm)):
                 if self._awaited_tails:
                     self._awaited_tails -= 1  # counted with its beginning
                 else:
                     self._skip(CUT, item.line, item.text)
                     if not comm:
-                        self._lose(None)
-                self._lose_among(self._roster.candidates(None, comm, item.nranks))
-            case records.Life():
+                        self._mark_process_lost(None)
+                self._mark_members_lost(self._table.candidates(None, comm, item.nranks))
+            case records.CommLine():
                 self._member_cache.clear()
-                if member := self._roster.follow(item):
+                if member := self._table.follow(item):
                     self._watch(member)
                     if member.history is not None and not member.counts:
                         # An init that is not complete waits for the other ranks, as a call does.
@@ -187,27 +187,27 @@ class Log:
             case records.Banner():
                 self._rccl = item.rccl
                 self._from_start = True
-            case records.Folded():
-                self._skip(FOLDED, item.line, item.text)
-                self.folded = True
+            case records.RayDedup():
+                self._skip(RAY_DEDUP, item.line, item.text)
+                self.ray_deduplicated = True
         return None
 
     def _count(self, record: records.Record) -> Member | None:
         # Ranks that flush equal buffers to one stdout cut their lines at the same place, and the halves fit.
-        if record.header and self._roster.is_spliced(record.header, record.comm, record.nranks, self._torn):
+        if record.header and self._table.is_spliced(record.header, record.comm, record.nranks, self._torn):
             self._skip(SPLICED, record.line, record.text)
-            self._lose(record.header)
-            self._lose_among(self._roster.candidates(None, record.comm, record.nranks))
+            self._mark_process_lost(record.header)
+            self._mark_members_lost(self._table.candidates(None, record.comm, record.nranks))
             return None
         number = self._number(record.name, record.arguments, record.nranks, record.line, record.text)
         if number is None:
             self._skip(UNKNOWN if record.name else CUT, record.line, record.text)
-            self._lose_among(self._roster.candidates(record.header, record.comm, record.nranks))
+            self._mark_members_lost(self._table.candidates(record.header, record.comm, record.nranks))
             return None
         where = (record.header, record.comm, record.nranks, record.rank)
-        if record.header is None and len(suspects := self._roster.candidates(*where)) > 1:
-            self._lose_among(suspects)
-        member = self._roster.writer(*where, self._from_start)
+        if record.header is None and len(suspects := self._table.candidates(*where)) > 1:
+            self._mark_members_lost(suspects)
+        member = self._table.writer(*where, self._from_start)
         self._watch(member)
         member.rccl |= record.rccl
         if member.rank is None:
@@ -235,7 +235,7 @@ class Log:
                 )
             self.calls.append((call, nranks))
             if reason := why_no_command(call):
-                self._unplayable[number] = reason
+                self._no_command[number] = reason
                 self._skip(reason, line, text, count=0)
         _remember(self._number_cache, key, number)
         return number
@@ -252,14 +252,14 @@ class Log:
             member.history = member.history or History(self.calls)
             self._intact[member.header and member.header.pid].add(member.history)
 
-    def _lose(self, header: records.Header | None) -> None:
+    def _mark_process_lost(self, header: records.Header | None) -> None:
         """A record of this process is lost, or with no header, a record of any process in the file."""
         self._from_start, self._torn = False, True
         for pid in [header.pid, None] if header else list(self._intact):
             for history in self._intact.pop(pid, ()):
                 history.lost = True
 
-    def _lose_among(self, members: list[Member]) -> None:
+    def _mark_members_lost(self, members: list[Member]) -> None:
         self._from_start, self._torn = False, True
         for member in members:
             if member.history is not None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from ..errors import UsageError
 from .history import History
-from .records import Header, Life
+from .records import CommLine, Header
 
 MAX_MEMBERS = 1_000_000
 _TIMESTAMP = re.compile(r"[\d.T-]*\dZ?(?=[A-Za-z])")
@@ -30,7 +30,7 @@ class Member:
     history: History | None = None
 
 
-class Roster:
+class MemberTable:
     def __init__(self) -> None:
         self.members: list[Member] = []
         self._live: defaultdict[tuple[str, int], list[Member]] = defaultdict(list)
@@ -82,49 +82,55 @@ class Roster:
                 self._name(member, member.header._replace(host=_common_end(known, header.host)))
         return member
 
-    def follow(self, life: Life) -> Member | None:
+    def follow(self, comm_line: CommLine) -> Member | None:
         """Apply a line about a communicator. Returns the member that it is about."""
-        found = self.candidates(life.header, life.comm, life.nranks, life.rank)
+        found = self.candidates(comm_line.header, comm_line.comm, comm_line.nranks, comm_line.rank)
         member = found[0] if len(found) == 1 else None
-        if life.event == "NODES":
+        if comm_line.event == "NODES":
             if member:
-                member.nodes = int(life.fields["nNodes"])
+                member.nodes = int(comm_line.fields["nNodes"])
             return member
-        if life.event == "END":
+        if comm_line.event == "END":
             if member:
-                self._retire(member)
+                self._remove(member)
             return member
-        origin = self._origin(life)
+        origin = self._origin(comm_line)
         if member and (
-            member.rank not in (None, life.rank)
+            member.rank not in (None, comm_line.rank)
             or (member.ready and (member.counts or member.origin != origin))
         ):
-            self._retire(member)  # the pointer is in use again, and its destroy line is not in the log
+            self._remove(member)  # the pointer is in use again, and its destroy line is not in the log
             member = None
-        member = member or self._add(life.header, life.comm, life.nranks, from_start=True)
-        if life.header and member.header is None:
-            self._name(member, life.header)
+        member = member or self._add(comm_line.header, comm_line.comm, comm_line.nranks, from_start=True)
+        if comm_line.header and member.header is None:
+            self._name(member, comm_line.header)
         if member.origin is None and origin:
             # Before 2.23, every split of one parent and color has the same commId.
-            device = (member.header and member.header[:2], life.fields.get("cudaDev", life.rank), origin)
-            member.origin, member.repeat = origin, self._origins[device] if life.header else 0
+            device = (
+                member.header and member.header[:2],
+                comm_line.fields.get("cudaDev", comm_line.rank),
+                origin,
+            )
+            member.origin, member.repeat = origin, self._origins[device] if comm_line.header else 0
             self._origins[device] += 1
         if member.header and not member.ready:
-            self._initialised.setdefault((member.header.pid, life.nranks), []).append(member)
+            self._initialised.setdefault((member.header.pid, comm_line.nranks), []).append(member)
         if not member.ready:
-            self._parents.setdefault((life.header and life.header.pid, life.comm), []).append(member)
-        member.rank, member.ready = life.rank, life.event == "COMPLETE"
+            self._parents.setdefault((comm_line.header and comm_line.header.pid, comm_line.comm), []).append(
+                member
+            )
+        member.rank, member.ready = comm_line.rank, comm_line.event == "COMPLETE"
         return member
 
-    def _origin(self, life: Life) -> str | None:
-        fields = life.fields
+    def _origin(self, comm_line: CommLine) -> str | None:
+        fields = comm_line.fields
         if fields.get("commId", "0x0") != "0x0":
             return fields["commId"]
         split = fields.get("splitCount", fields.get("childCount"))
         for parent in reversed(
-            self._parents.get((life.header and life.header.pid, fields.get("parent", "")), ())
+            self._parents.get((comm_line.header and comm_line.header.pid, fields.get("parent", "")), ())
         ):
-            if _same_process(parent.header, life.header):
+            if _same_process(parent.header, comm_line.header):
                 if parent.origin is None or split is None:
                     return None
                 return f"{name(parent)[-200:]}/{split}.{fields.get('color', 0)}"
@@ -151,7 +157,7 @@ class Roster:
         if member.header:
             self._named.pop((member.header.host, member.header.pid, member.comm, member.nranks), None)
 
-    def _retire(self, member: Member) -> None:
+    def _remove(self, member: Member) -> None:
         self._forget_name(member)
         self._live[member.comm, member.nranks].remove(member)
 
@@ -183,10 +189,10 @@ def name(member: Member) -> str:
 
 def communicator_names(members: list[Member]) -> list[str | None]:
     """For each member, the name of its communicator, or None if no init line ties it to one."""
-    seats = Counter((member.origin, member.repeat, member.rank) for member in members)
+    ranks = Counter((member.origin, member.repeat, member.rank) for member in members)
     sizes = Counter(
         origin[:2] for origin in {(member.origin, member.repeat, member.nranks) for member in members}
     )
     # An id that gives one rank to two members, or has two sizes, stands for several communicators.
-    shared = {key[0] for counter in (seats, sizes) for key, times in counter.items() if times > 1}
+    shared = {key[0] for counter in (ranks, sizes) for key, times in counter.items() if times > 1}
     return [None if member.origin is None or member.origin in shared else name(member) for member in members]

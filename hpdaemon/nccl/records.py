@@ -39,7 +39,7 @@ _BODY = _pattern(
 )
 _BODY_START = _pattern(r"opCount [0-9a-fA-F]{1,16} sendbuff")
 _TAIL = _pattern(_END)
-_LIFE = _pattern(
+_COMM_LINE = _pattern(
     r"comm (?P<comm>0x[0-9a-f]{1,16}) rank (?P<rank>\d{1,9}) n[rR]anks (?P<nranks>\d{1,9}) "
     r"(?:nNodes (?P<nodes>\d{1,9})|(?P<fields>(?:cuda|hip)Dev(?:(?!NCCL).){0,200}?)"
     r"(?P<event>Init START|(?:Init|Destroy|Abort) COMPLETE))"
@@ -98,7 +98,7 @@ class Torn(NamedTuple):
     text: str
 
 
-class Life(NamedTuple):
+class CommLine(NamedTuple):
     """A line about a communicator. `event` is START, COMPLETE, END or NODES."""
 
     header: Header | None
@@ -116,23 +116,23 @@ class Banner(NamedTuple):
     rccl: bool
 
 
-class Folded(NamedTuple):
+class RayDedup(NamedTuple):
     """Ray's note that it dropped lines that looked like this one."""
 
     line: int
     text: str
 
 
-Item = Record | Torn | Life | Banner | Folded
+Item = Record | Torn | CommLine | Banner | RayDedup
 
 
-def header_of(lead: str) -> Header | None:
-    """The header of the record that follows `lead`."""
-    lead = lead[-_REACH:]
-    matches = list(_IDS.finditer(lead))
+def header_of(prefix: str) -> Header | None:
+    """The header of the record that follows `prefix`."""
+    prefix = prefix[-_REACH:]
+    matches = list(_IDS.finditer(prefix))
     for ids in reversed(matches):
         # A time of day before a bracketed number looks the same, but has no NCCL INFO of its own.
-        if lead.count("NCCL", ids.end()) == 1 and (host := _HOST.search(lead, 0, ids.start())):
+        if prefix.count("NCCL", ids.end()) == 1 and (host := _HOST.search(prefix, 0, ids.start())):
             return Header(host[1], int(ids[1]), int(ids[2]))
     return None
 
@@ -204,44 +204,46 @@ class Scanner:
             start = mark.start()
             if start < done:
                 continue
-            lead = line[max(done, start - _REACH) : start]
-            self._half_a_name = self._half_a_name or bool(_HALF_A_NAME.search(lead))
+            prefix = line[max(done, start - _REACH) : start]
+            self._half_a_name = self._half_a_name or bool(_HALF_A_NAME.search(prefix))
             if mark[0].endswith("version"):
                 yield Banner(mark[0][0] == "R" or "+hip" in line[start : start + 40])
             elif mark[0].endswith("cluster]"):
                 if "opCount" in line[max(0, start - _REACH) : start]:
-                    yield Folded(number, line[-_REACH:])
+                    yield RayDedup(number, line[-_REACH:])
             elif mark[0].startswith("nranks"):
                 if self._open is None:  # else it is the end of a malformed record, which is reported once
-                    yield Torn(None, "", 0, number, lead + mark[0])
+                    yield Torn(None, "", 0, number, prefix + mark[0])
             elif mark[0] == "opCount":
                 yield from self._close()
-                name = _name(lead)
+                name = _name(prefix)
                 if body := _BODY.match(line, start):
-                    if self._half_a_name and name in _HALVES and header_of(lead) is None:
+                    if self._half_a_name and name in _HALVES and header_of(prefix) is None:
                         name = ""  # it may be the Reduce of an AllReduce that another rank cut in two
                     done = body.end()
-                    yield _record(lead, name, body, number)
+                    yield _record(prefix, name, body, number)
                 elif name in OPS or _BODY_START.match(line, start):
                     done = mark.end()
-                    text = lead + line[start : start + _REACH].rstrip()
-                    torn = Torn(header_of(lead), None, 0, number, text)
-                    self._open = _Unfinished(_BODY, text, len(lead), number, torn)
-            elif life := _LIFE.match(line, start):
+                    text = prefix + line[start : start + _REACH].rstrip()
+                    torn = Torn(header_of(prefix), None, 0, number, text)
+                    self._open = _Unfinished(_BODY, text, len(prefix), number, torn)
+            elif comm_line := _COMM_LINE.match(line, start):
                 yield from self._close()
-                done = life.end()
-                yield _life(header_of(lead), life, number)
+                done = comm_line.end()
+                yield _comm_line(header_of(prefix), comm_line, number)
             elif tail := _TAIL.match(line, start):
                 yield from self._close()
                 done = tail.end()
-                yield Torn(None, tail["comm"], int(tail["nranks"]), number, lead + tail[0])
+                yield Torn(None, tail["comm"], int(tail["nranks"]), number, prefix + tail[0])
             elif self._open is None and len(line) - start < _REACH:
-                self._open = _Unfinished(_LIFE, lead + line[start:].rstrip(), len(lead), number, None)
+                self._open = _Unfinished(
+                    _COMM_LINE, prefix + line[start:].rstrip(), len(prefix), number, None
+                )
 
 
-def _name(lead: str) -> str:
-    """The operation's name at the end of `lead`."""
-    word = _NAME.search(lead[-100:])
+def _name(prefix: str) -> str:
+    """The operation's name at the end of `prefix`."""
+    word = _NAME.search(prefix[-100:])
     if word is None or word[1] in OPS:
         return word[1] if word else ""
     # A wrapped line lost the space before the name, or a header-less record is glued to the previous one.
@@ -249,9 +251,9 @@ def _name(lead: str) -> str:
     return glued[1] if glued else word[1]
 
 
-def _record(lead: str, name: str, body: re.Match[str], number: int) -> Record:
+def _record(prefix: str, name: str, body: re.Match[str], number: int) -> Record:
     return Record(
-        header_of(lead),
+        header_of(prefix),
         name,
         int(body["op_count"][-15:], 16),
         "count {} datatype {} op {} root {}".format(*body.group("count", "datatype", "op", "root")),
@@ -260,17 +262,17 @@ def _record(lead: str, name: str, body: re.Match[str], number: int) -> Record:
         int(body["rank"]) if body["rank"] else None,
         bool(body["acc"]) or "globalrank" in body[0] or name.startswith("msccl"),
         number,
-        lead + body[0],
+        prefix + body[0],
     )
 
 
-def _life(header: Header | None, match: re.Match[str], number: int) -> Life:
+def _comm_line(header: Header | None, match: re.Match[str], number: int) -> CommLine:
     if match["nodes"]:
         event, fields = "NODES", {"nNodes": match["nodes"]}
     else:
         event = match["event"][4:].strip() if match["event"].startswith("Init") else "END"
         fields = dict(_FIELD.findall(match["fields"]))
-    return Life(header, event, match["comm"], int(match["rank"]), int(match["nranks"]), fields, number)
+    return CommLine(header, event, match["comm"], int(match["rank"]), int(match["nranks"]), fields, number)
 
 
 def _continuation(previous: str, line: str) -> str:
@@ -283,10 +285,10 @@ def _continuation(previous: str, line: str) -> str:
 
 def _with_opening(previous: str, line: str) -> str:
     """The line, after the previous one if a wrap fell within its header or its operation's name."""
-    lead = previous[-_REACH:].rstrip()
-    if lead and "opCount" not in lead and not _IDS.search(line, 0, _REACH):
-        joined = lead + _continuation(previous, line[:_REACH])
+    prefix = previous[-_REACH:].rstrip()
+    if prefix and "opCount" not in prefix and not _IDS.search(line, 0, _REACH):
+        joined = prefix + _continuation(previous, line[:_REACH])
         opening = _OPENING.search(joined)
-        if opening and opening.start() <= len(lead) < opening.end() and opening[1] in (*OPS, None):
-            return lead + _continuation(previous, line)
+        if opening and opening.start() <= len(prefix) < opening.end() and opening[1] in (*OPS, None):
+            return prefix + _continuation(previous, line)
     return line

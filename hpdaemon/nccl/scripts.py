@@ -33,22 +33,22 @@ def counts(replay: Replay) -> Iterator[str]:
 
 def write(files: dict[str, Iterable[str]]) -> None:
     """Replace the files once all of them are written. One that was executable stays so."""
-    drafts: dict[str, str] = {}
+    temporaries: dict[str, str] = {}
     try:
         for name, parts in files.items():
             target = os.path.realpath(name)
-            drafts[target] = draft = os.path.join(
-                os.path.dirname(target), f".nccl.{os.getpid()}.{len(drafts)}"
+            temporaries[target] = temporary = os.path.join(
+                os.path.dirname(target), f".nccl.{os.getpid()}.{len(temporaries)}"
             )
-            with open(draft, "x", encoding="utf-8", errors="surrogateescape") as file:
+            with open(temporary, "x", encoding="utf-8", errors="surrogateescape") as file:
                 file.writelines(parts)
             with suppress(FileNotFoundError):
-                os.chmod(draft, os.stat(target).st_mode)
-        for name, draft in drafts.items():
-            os.replace(draft, name)
+                os.chmod(temporary, os.stat(target).st_mode)
+        for name, temporary in temporaries.items():
+            os.replace(temporary, name)
     except OSError as error:
         raise CommandError(f"cannot write {name}: {error.strerror}.") from None
     finally:
-        for draft in drafts.values():
+        for temporary in temporaries.values():
             with suppress(OSError):
-                os.unlink(draft)
+                os.unlink(temporary)

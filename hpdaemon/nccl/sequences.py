@@ -51,7 +51,7 @@ def collectives(traces: list[Trace]) -> Disagreement | None:
 
     if start is None or (not whole and not odd):
         doubt: str | None = _MID_RUN
-    elif _out_of_count(odd or silent, most, row if odd else previous):
+    elif _op_count_shows_lost_lines(odd or silent, most, row if odd else previous):
         doubt = "opCount shows that the log lacks some lines"
     elif odd:
         doubt = _doubt_of_mismatch(len(most), len(ordered[1][1]), len(odd), unseen)
@@ -80,7 +80,7 @@ def _doubt_of_laggards(ahead: list[Trace], behind: int, unseen: int) -> str | No
     return None
 
 
-def _out_of_count(odd: list[Trace], most: list[Trace], row: dict[Trace, Step]) -> bool:
+def _op_count_shows_lost_lines(odd: list[Trace], most: list[Trace], row: dict[Trace, Step]) -> bool:
     """opCount is no sequence number. But if only the odd ranks differ in it, lines are missing."""
     if not row:
         return False
@@ -134,17 +134,17 @@ def transfers(traces: list[Trace]) -> tuple[list[Disagreement], bool]:
         for call in trace.calls:
             if call.op in PAIRED and call.elements:
                 made[trace, call.op, call.root].append(call)
-    seats = _seats(traces, {(trace, peer) for trace, _, peer in made})
-    ranks = {trace: rank for rank, trace in seats.items()}
+    by_rank = _by_rank(traces, {(trace, peer) for trace, _, peer in made})
+    ranks = {trace: rank for rank, trace in by_rank.items()}
     pairs = {
         (ranks[trace], peer) if op == "Send" else (peer, ranks[trace])
         for trace, op, peer in made
-        if trace in ranks and peer in seats
+        if trace in ranks and peer in by_rank
     }
     whole = bool(made) and _from_start(traces)
     found = []
     for source, target in sorted(pairs):
-        sender, receiver = seats[source], seats[target]
+        sender, receiver = by_rank[source], by_rank[target]
         both = zip_longest(made.get((sender, "Send", target), ()), made.get((receiver, "Recv", source), ()))
         for position, (send, receive) in enumerate(both, 1):
             if send and receive and _size(send) == _size(receive):
@@ -171,13 +171,13 @@ def _unmatched(
     )
 
 
-def _seats(traces: list[Trace], peers: set[tuple[Trace, int]]) -> dict[int, Trace]:
+def _by_rank(traces: list[Trace], peers: set[tuple[Trace, int]]) -> dict[int, Trace]:
     """The traces by rank. Of two ranks that only name each other, each is the one that the other names."""
-    seats = {trace.rank: trace for trace in traces if trace.rank is not None}
+    by_rank = {trace.rank: trace for trace in traces if trace.rank is not None}
     inferred = {1 - peer: trace for trace, peer in peers}
-    if not seats and traces[0].nranks == len(peers) == len(set(inferred.values())) == 2:
+    if not by_rank and traces[0].nranks == len(peers) == len(set(inferred.values())) == 2:
         return inferred
-    return seats
+    return by_rank
 
 
 def _size(call: Call) -> int:

@@ -18,7 +18,7 @@ from ..errors import UsageError
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 _BLOCK = 256 * 1024
-_SEAM = 8 * 1024  # several times the longest record
+_SPLIT_MARGIN = 8 * 1024  # several times the longest record
 _COMPRESSED: dict[bytes, Callable[[IO[bytes]], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"BZh": bz2.open,
@@ -107,9 +107,9 @@ def blocks(source: Source, progress: Callable[[int], object]) -> Iterator[tuple[
         yield number, lines
         number += len(lines)
         if len(rest) >= _BLOCK:
-            seam = _seam(rest)
-            yield number, [rest[:seam]]
-            rest = rest[seam:]
+            split = _split_point(rest)
+            yield number, [rest[:split]]
+            rest = rest[split:]
     yield number, rest.split("\r") if newline is None else [rest]
 
 
@@ -120,10 +120,10 @@ def _plain(text: str) -> str:
     return text.replace("\xa0", " ")  # web pages paste spaces that way
 
 
-def _seam(line: str) -> int:
+def _split_point(line: str) -> int:
     """A place near the end of a line that is inside no record."""
-    end = _RECORD_END.search(line, len(line) - _SEAM, len(line) - _SEAM // 4)
-    return end.end() if end else len(line) - _SEAM * 3 // 4
+    end = _RECORD_END.search(line, len(line) - _SPLIT_MARGIN, len(line) - _SPLIT_MARGIN // 4)
+    return end.end() if end else len(line) - _SPLIT_MARGIN * 3 // 4
 
 
 def _read(source: Source, progress: Callable[[int], object]) -> Iterator[bytes]:
@@ -131,7 +131,7 @@ def _read(source: Source, progress: Callable[[int], object]) -> Iterator[bytes]:
     started = False
     try:
         with open(0 if source.path == "-" else source.path, "rb", closefd=source.path != "-") as file:
-            stream: Any = io.BufferedReader(_Metered(file, source, progress), _BLOCK)
+            stream: Any = io.BufferedReader(_CountingReader(file, source, progress), _BLOCK)
             start = stream.peek(8)[:8]
             for magic, kind in _ARCHIVES.items():
                 if start.startswith(magic):
@@ -149,7 +149,7 @@ def _read(source: Source, progress: Callable[[int], object]) -> Iterator[bytes]:
             raise UsageError(f"{source.problem}.") from None
 
 
-class _Metered(io.RawIOBase):
+class _CountingReader(io.RawIOBase):
     """Counts the bytes of the file itself, which is what its size is known in."""
 
     def __init__(self, file: io.BufferedReader, source: Source, progress: Callable[[int], object]) -> None:

@@ -10,7 +10,7 @@ from .members import communicator_names
 
 
 def diagnose_log(log: Log) -> Diagnosis:
-    if log.folded:
+    if log.ray_deduplicated:
         return Diagnosis(gaps=("Ray dropped lines that looked alike; run the job with RAY_DEDUP_LOGS=0",))
     traces = []
     for member, name in zip(log.members, communicator_names(log.members), strict=True):

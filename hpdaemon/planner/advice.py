@@ -8,7 +8,7 @@ from .estimates import describe, evaluate
 from .fields import MAX_DEVICES, Report
 from .problem import Problem, read_problem
 from .ranking import all_layouts
-from .space import has_plan, leanest
+from .space import has_plan, least_memory
 from .strategy import DEGREES
 
 # The keys that narrow the search, and that a user can give up without changing the model.
@@ -30,7 +30,7 @@ _NEARBY = 32
 
 def explain_no_plan(config: NormalizedConfig, problem: Problem) -> ValidationError:
     pruned: Counter[str] = Counter()
-    lean = [leanest(problem, layout) for layout in all_layouts(problem, pruned)]
+    lean = [least_memory(problem, layout) for layout in all_layouts(problem, pruned)]
     changes = _keys_to_drop(config) + _other_sizes(problem)
     if lean:
         gib, closest = min(lean, key=lambda found: found[0])

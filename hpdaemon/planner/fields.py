@@ -11,7 +11,7 @@ from ..protocol.events import shorten
 from .config import SECTIONS, InvalidPlan, ValidationError
 
 # Gives the value in its one form, or raises ValueError with the rest of a sentence about it.
-Kind = Callable[[Any], Any]
+Parser = Callable[[Any], Any]
 
 MAX_DEVICES = 2**20
 MAX_LAYERS = 4096
@@ -25,7 +25,7 @@ class Report:
 
     def __init__(self) -> None:
         self.problems: list[ValidationError] = []
-        self.homes: Mapping[str, str] = {}  # the section of each key, for one that stands in another
+        self.section_of_key: Mapping[str, str] = {}  # the section of each key, for one that stands in another
 
     def error(self, path: str, message: str) -> None:
         self.problems.append(ValidationError(path, message, "error"))
@@ -41,7 +41,7 @@ class Report:
             raise InvalidPlan(self.problems)
 
     def section(
-        self, path: str, given: Any, kinds: Mapping[str, Kind], required: Iterable[str] = ()
+        self, path: str, given: Any, kinds: Mapping[str, Parser], required: Iterable[str] = ()
     ) -> dict[str, Any]:
         """The good values of `given`. A null counts as absent."""
         given = {} if given is None else given
@@ -68,8 +68,8 @@ class Report:
     def unknown(self, prefix: str, key: object, known: Iterable[str]) -> None:
         """A near miss is an error: to plan without the value that was meant would mislead."""
         name = key[:80] if isinstance(key, str) else shown(key)
-        if name in self.homes and prefix.rstrip(".") in ("", *SECTIONS):
-            self.error(prefix + name, f"belongs in {self.homes[name]}.")
+        if name in self.section_of_key and prefix.rstrip(".") in ("", *SECTIONS):
+            self.error(prefix + name, f"belongs in {self.section_of_key[name]}.")
         elif hint := did_you_mean(name.lower().strip(), known):
             self.error(prefix + name, f"is not a known key.{hint}")
         else:
@@ -94,7 +94,7 @@ def _real(value: Any, what: str, low: float, high: float) -> Any:
     return number
 
 
-def whole(low: int, high: int) -> Kind:
+def integer(low: int, high: int) -> Parser:
     def read(value: Any) -> int:
         if _real(value, "a whole number", low, high) % 1:
             raise ValueError("should be a whole number")
@@ -103,7 +103,7 @@ def whole(low: int, high: int) -> Kind:
     return read
 
 
-def number(low: float, high: float) -> Kind:
+def number(low: float, high: float) -> Parser:
     return lambda value: float(_real(value, "a number", low, high))
 
 
@@ -123,16 +123,16 @@ def anything(value: Any) -> Any:
     return value
 
 
-def _squeezed(word: object) -> str:
+def _normalized(word: object) -> str:
     return re.sub(r"[\s_.-]", "", str(word).lower())
 
 
-def choice(*names: str, aliases: Mapping[str, str] | None = None) -> Kind:
+def choice(*names: str, aliases: Mapping[str, str] | None = None) -> Parser:
     """One of `names`, in any case and with any separators."""
-    spellings = {_squeezed(name): name for name in names} | dict(aliases or {})
+    spellings = {_normalized(name): name for name in names} | dict(aliases or {})
 
     def read(value: Any) -> str:
-        word = _squeezed(value) if isinstance(value, str | bool) or value in (0, 1, 2, 3) else ""
+        word = _normalized(value) if isinstance(value, str | bool) or value in (0, 1, 2, 3) else ""
         if word not in spellings:
             raise ValueError(f"should be one of {', '.join(names)}")
         return spellings[word]
@@ -140,7 +140,7 @@ def choice(*names: str, aliases: Mapping[str, str] | None = None) -> Kind:
     return read
 
 
-def candidates(kind: Kind) -> Kind:
+def candidates(kind: Parser) -> Parser:
     """A list, or one value. `auto` and an empty list leave the choice to the search."""
 
     def read(value: Any) -> tuple[Any, ...]:
@@ -157,7 +157,7 @@ def candidates(kind: Kind) -> Kind:
     return read
 
 
-def dtype(*names: str) -> Kind:
+def dtype(*names: str) -> Parser:
     long_names = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "float8": "fp8"}
     aliases = {prefix + long: name for long, name in long_names.items() for prefix in ("", "torch")}
     return choice(*names, aliases={long: name for long, name in aliases.items() if name in names})
@@ -175,7 +175,7 @@ def partition(value: Any) -> tuple[int, ...] | None:
             raise ValueError("should name every layer once, in order, from 0")
         value = [len(stage) for stage in value]
     try:
-        counts = tuple(whole(0, MAX_LAYERS)(count) for count in value)
+        counts = tuple(integer(0, MAX_LAYERS)(count) for count in value)
     except ValueError as fault:
         raise ValueError(f"holds a value that {fault}") from None
     if 0 in counts[1:-1]:

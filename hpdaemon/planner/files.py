@@ -26,15 +26,15 @@ MAX_BYTES = 256 * 1024
 MAX_ALIASES = 24  # each can double the size of what a YAML file stands for
 
 # What usually lies behind a parser's terse complaint.
-_SLIPS: tuple[tuple[str, str], ...] = (
+_HINTS: tuple[tuple[str, str], ...] = (
     ("[\u2018\u2019\u201c\u201d]", "It has curly quotes, where straight ones may be meant."),
     ("^```", "Remove the Markdown fence."),
 )
-_JSON_SLIPS = (
+_JSON_HINTS = (
     (r"(^|\s)(//|/\*|#)", "JSON has no comments; TOML and YAML do."),
     (r",\s*[\]}]", "JSON allows no comma before a closing bracket."),
 )
-_YAML_SLIPS = ((r"^ *\t", "YAML is indented with spaces, not tabs."),)
+_YAML_HINTS = ((r"^ *\t", "YAML is indented with spaces, not tabs."),)
 
 
 def read_config(path: str | os.PathLike[str]) -> NormalizedConfig:
@@ -96,15 +96,15 @@ def _format(path: Path, text: str) -> str:
 
 
 def _fault(error: Exception, text: str) -> str:
-    slips = _SLIPS + (_JSON_SLIPS if isinstance(error, json.JSONDecodeError) else ())
-    slips += _YAML_SLIPS if isinstance(error, yaml.YAMLError) else ()
+    hints = _HINTS + (_JSON_HINTS if isinstance(error, json.JSONDecodeError) else ())
+    hints += _YAML_HINTS if isinstance(error, yaml.YAMLError) else ()
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
         # PyYAML spreads one sentence over both fields when it expected something else.
         context = f"{error.context} " if str(error.problem).startswith("but ") else ""
         fault = f"{context}{error.problem} (at line {error.problem_mark.line + 1})."
     else:
         fault = " ".join(str(error).split()) + "."
-    return fault + "".join(f" {hint}" for pattern, hint in slips if re.search(pattern, text, re.MULTILINE))
+    return fault + "".join(f" {hint}" for pattern, hint in hints if re.search(pattern, text, re.MULTILINE))
 
 
 def _refuse_repeats(keys: Iterable[str]) -> None:

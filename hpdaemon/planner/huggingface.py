@@ -40,12 +40,12 @@ _FAMILIES: dict[str, dict[str, Any]] = {
     "gpt2": {**_GPT, "position": "learned", "enable_weight_tying": True},
     "gpt_neox": _GPT,
 }
-_MARKS = ("model_type", "architectures", "transformers_version")
+_IDENTIFYING_KEYS = ("model_type", "architectures", "transformers_version")
 _UNMODELLED = {"decoder_sparse_step": 1, "moe_layer_freq": 1, "mlp_only_layers": []}
 
 
 def is_huggingface(spec: Mapping[Any, Any]) -> bool:
-    return any(mark in spec for mark in _MARKS)
+    return any(mark in spec for mark in _IDENTIFYING_KEYS)
 
 
 def translate(spec: Mapping[Any, Any], known: Collection[str], report: Report) -> dict[Any, Any]:

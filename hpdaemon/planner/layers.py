@@ -21,7 +21,7 @@ _DENSE_LAUNCHES, _MOE_LAUNCHES, _TP_LAUNCHES = 20, 50, 20
 _ATTENTION_TILE = 128
 
 
-class Busy(NamedTuple):
+class TimeByCause(NamedTuple):
     """Seconds by cause. Of communication, only what nothing hides."""
 
     compute: float = 0.0
@@ -34,17 +34,17 @@ class Busy(NamedTuple):
 
 
 class Costs(NamedTuple):
-    dense: Busy
-    moe: Busy
-    head: Busy
+    dense: TimeByCause
+    moe: TimeByCause
+    head: TimeByCause
 
 
 def layer_costs(work: Workload, strategy: Strategy) -> Costs:
     """These depend on tp, cp, ep, the micro-batch and recompute, and not on dp, pp or sharding."""
     dense, moe = work.model.layer_counts
     return Costs(
-        _layer(work, strategy, moe=False) if dense else Busy(),
-        _layer(work, strategy, moe=True) if moe else Busy(),
+        _layer(work, strategy, moe=False) if dense else TimeByCause(),
+        _layer(work, strategy, moe=True) if moe else TimeByCause(),
         _head(work, strategy),
     )
 
@@ -53,7 +53,7 @@ def hbm_seconds(work: Workload, size: float) -> float:
     return size / (work.device.hbm_tb_s * 1e12 * work.constants.hbm_efficiency)
 
 
-def _layer(work: Workload, strategy: Strategy, *, moe: bool) -> Busy:
+def _layer(work: Workload, strategy: Strategy, *, moe: bool) -> TimeByCause:
     model, tokens = work.model, strategy.tokens(work.model)
     # These four are for the forward pass.
     matmul = _matmuls(work, strategy, model.layer_matrices(moe=moe), tokens, model.compute_dtype)
@@ -70,7 +70,7 @@ def _layer(work: Workload, strategy: Strategy, *, moe: bool) -> Busy:
     again_matmul, again_attention, again_rest = _REPEATED[strategy.recompute]
     # Backward is two matmuls for each one. Flash attention also computes its scores again.
     attention_passes = 3.5 if strategy.flash_attention else 3.0
-    busy = Busy(
+    busy = TimeByCause(
         compute=3 * matmul + attention_passes * attention,
         memory_traffic=2.5 * (pointwise + scores) + accumulate,
         recompute=again_matmul * matmul + again_attention * (attention + scores) + again_rest * pointwise,
@@ -82,10 +82,10 @@ def _layer(work: Workload, strategy: Strategy, *, moe: bool) -> Busy:
     # The host queues kernels while the device runs them, so the slower of the two sets the pace.
     launches = (_MOE_LAUNCHES if moe else _DENSE_LAUNCHES) + _TP_LAUNCHES * (strategy.tp > 1)
     host = launches * (3 + again_rest) * work.constants.launch_us * 1e-6
-    return busy._replace(launch=_rounded_max(host, sum(busy)) - sum(busy))
+    return busy._replace(launch=_smooth_max(host, sum(busy)) - sum(busy))
 
 
-def _rounded_max(a: float, b: float) -> float:
+def _smooth_max(a: float, b: float) -> float:
     """A little more than the larger where the two are close: kernels differ, so each side waits at times.
 
     This is the 16-norm, in operations that every machine rounds alike.
@@ -96,7 +96,7 @@ def _rounded_max(a: float, b: float) -> float:
     return max(a, b) * sqrt(sqrt(sqrt(sqrt(1 + power))))
 
 
-def _head(work: Workload, strategy: Strategy) -> Busy:
+def _head(work: Workload, strategy: Strategy) -> TimeByCause:
     model, tokens = work.model, strategy.tokens(work.model)
     dtype = "bf16" if model.compute_dtype == "fp8" else model.compute_dtype
     matmul = _matmuls(work, strategy, [Matrix(model.dim, model.vocab_size, "outputs")], tokens, dtype)
@@ -106,7 +106,7 @@ def _head(work: Workload, strategy: Strategy) -> Busy:
     # One for the embedding's output, one for the gradient of the head's input.
     reduce = 2 * Group(work, strategy.tp).all_reduce(tokens * model.dim * model.activation_bytes)
     heads = 1 + model.mtp_depth
-    return Busy(
+    return TimeByCause(
         compute=heads * 3 * matmul, memory_traffic=heads * hbm_seconds(work, moved), tp=heads * reduce
     )
 
@@ -169,38 +169,43 @@ def _pointwise_bytes(work: Workload, strategy: Strategy, *, moe: bool) -> float:
     return moved * model.activation_bytes
 
 
-def _tensor_parallel(work: Workload, strategy: Strategy, matmul: float, again: float, *, moe: bool) -> float:
+def _tensor_parallel(
+    work: Workload, strategy: Strategy, matmul: float, recomputed: float, *, moe: bool
+) -> float:
     """Each pass reduces the output of attention and of the MLP, whole or as scatter and gather."""
     model, group = work.model, Group(work, strategy.tp)
     size = strategy.tokens(model) * model.dim * model.activation_bytes
     one_pass = group.all_reduce(size) + group.all_reduce(size * (model.routes if moe else 1))
     # Backward reduces an input's gradient beside the matmul for the weight's. With sequence parallelism
     # that is a scatter and a second gather of the input, and a gather of the output's gradient comes first.
-    blocking = (1 + again + strategy.sequence_parallel / 2) * one_pass
+    blocking = (1 + recomputed + strategy.sequence_parallel / 2) * one_pass
     if strategy.tp_overlap:
-        return exposed(work, blocking + one_pass, (3 + again) * matmul)
+        return exposed(work, blocking + one_pass, (3 + recomputed) * matmul)
     return blocking + exposed(work, one_pass, matmul)
 
 
-def _context_parallel(work: Workload, strategy: Strategy, attention: float, again: float) -> float:
+def _context_parallel(work: Workload, strategy: Strategy, attention: float, recomputed: float) -> float:
     model, cp = work.model, strategy.cp
     group = Group(work, cp, strategy.tp)
     column = strategy.tokens(model) * model.activation_bytes / strategy.tp
     kv = column * model.kv_width
     if strategy.cp_algo == "a2a":
         inward = group.all_to_all(column * model.query_width) + 2 * group.all_to_all(kv / 2)
-        return (2 + again) * (inward + group.all_to_all(column * model.context_width))
+        return (2 + recomputed) * (inward + group.all_to_all(column * model.context_width))
     # Keys and values travel in forward. In backward they do again, and so do their gradients.
     if strategy.cp_algo == "all_gather":
-        return (3 + again) * group.gather(cp * kv)
+        return (3 + recomputed) * group.gather(cp * kv)
     merge = hbm_seconds(work, 3 * column * (model.query_width + model.context_width))  # partial results
-    ring = (3 + again) * (cp - 1) * group.send(kv)
-    return exposed(work, ring, (3.5 + again) * attention * (1 - 1 / cp)) + (3 + again) * (cp - 1) * merge
+    ring = (3 + recomputed) * (cp - 1) * group.send(kv)
+    return (
+        exposed(work, ring, (3.5 + recomputed) * attention * (1 - 1 / cp))
+        + (3 + recomputed) * (cp - 1) * merge
+    )
 
 
-def _expert_parallel(work: Workload, strategy: Strategy, again: float) -> float:
+def _expert_parallel(work: Workload, strategy: Strategy, recomputed: float) -> float:
     """Tokens go to their experts and come back, in each pass."""
     model = work.model
     size = strategy.tokens(model) / strategy.sequence_shards * model.routes * model.dim
     group = Group(work, strategy.ep, strategy.tp * strategy.cp)
-    return 2 * (2 + again) * group.all_to_all(size * model.activation_bytes)
+    return 2 * (2 + recomputed) * group.all_to_all(size * model.activation_bytes)

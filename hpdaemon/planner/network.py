@@ -53,7 +53,7 @@ class Group:
         return self.meet + (size / self.intra if self.nodes == 1 else self.hop + size / self.inter)
 
 
-def exposed(work: Workload, communication: float, cover: float) -> float:
-    """What communication adds to a step when it runs beside `cover` seconds of computation."""
-    hidden = min(communication, cover)
+def exposed(work: Workload, communication: float, overlap: float) -> float:
+    """What communication adds to a step when it runs beside `overlap` seconds of computation."""
+    hidden = min(communication, overlap)
     return communication - hidden + work.constants.overlap_cost * hidden

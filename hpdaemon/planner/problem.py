@@ -12,16 +12,16 @@ from .fields import (
     MAX_DEVICES,
     MAX_KEYS,
     MAX_LAYERS,
-    Kind,
+    Parser,
     Report,
     anything,
     candidates,
     choice,
     dtype,
     flag,
+    integer,
     number,
     partition,
-    whole,
 )
 from .layers import layer_costs
 from .specs import (
@@ -50,7 +50,7 @@ _DIVIDES = {
     "ep": ("num_experts",),
 }
 
-_DEGREE, _BATCH, _CHUNKS = whole(1, MAX_DEVICES), whole(1, MAX_BATCH), whole(1, MAX_LAYERS)
+_DEGREE, _BATCH, _CHUNKS = integer(1, MAX_DEVICES), integer(1, MAX_BATCH), integer(1, MAX_LAYERS)
 # YAML reads a bare `off` or `no` as false.
 _RECOMPUTE = choice(*RECOMPUTE, aliases={"false": "none", "true": "full"})
 _SHARDING = choice(*SHARDING, aliases={"false": "none", "zero0": "none", "fsdp": "zero3"})
@@ -58,13 +58,13 @@ _SCHEDULE = choice(
     "1f1b", "interleaved_1f1b", "gpipe", "zero_bubble", aliases={"interleaved": "interleaved_1f1b"}
 )
 # How the training code is written. The search takes these as given.
-_SOFTWARE: dict[str, Kind] = {
+_SOFTWARE: dict[str, Parser] = {
     **dict.fromkeys(("tp_overlap", "dp_overlap", "torch_compile", "fused_cross_entropy"), flag),
     "attention_kernel": choice("tuned", "portable"),
     "grad_dtype": dtype("fp32", "bf16", "fp16"),
     "cp_algo": choice("ring", "a2a", "all_gather", aliases={"p2p": "ring", "ulysses": "a2a"}),
 }
-_STRATEGY: dict[str, Kind] = {
+_STRATEGY: dict[str, Parser] = {
     **dict.fromkeys((*DEGREES, "shard_size"), _DEGREE),
     **dict.fromkeys(("sequence_parallel", "flash_attention"), flag),
     "micro_batch_size": _BATCH,
@@ -95,7 +95,7 @@ _PP_CONFIG = {
     "stage_partition": partition,
     "pipeline_parallel_schedule": _SCHEDULE,
 }
-_HOMES = {
+_SECTION_OF_KEY = {
     key: section
     for section, keys in zip(
         SECTIONS, (MODEL_KEYS, CLUSTER_KEYS, _SEARCH_SPACE, _CONSTRAINT, _ESTIMATOR, _PP_CONFIG), strict=True
@@ -135,7 +135,7 @@ class Problem:
 
 def read_problem(config: NormalizedConfig, report: Report, *, sized: bool = False) -> Problem:
     """Raises InvalidPlan with every error. Only if `sized` must the file suit its own number of nodes."""
-    report.homes = _HOMES
+    report.section_of_key = _SECTION_OF_KEY
     for name in config.unknown_sections[:MAX_KEYS]:
         report.unknown("", name, (*SECTIONS, "resolved_strategy"))
     spec = read_model_spec(config.model_spec, report)
@@ -220,7 +220,7 @@ def read_strategy(
     return strategy
 
 
-def _misfit(axis: str, degree: int, sizes: Mapping[str, Any]) -> str | None:
+def _why_invalid(axis: str, degree: int, sizes: Mapping[str, Any]) -> str | None:
     if axis == "pp" and degree > sizes.get("n_layers", degree):
         return f"{degree} is more than n_layers, {sizes['n_layers']}"
     if axis == "ep" and degree > 1 and not sizes.get("moe_enabled", True):
@@ -233,13 +233,13 @@ def _misfit(axis: str, degree: int, sizes: Mapping[str, Any]) -> str | None:
 
 def _degrees(axis: str, sizes: Mapping[str, Any], listed: tuple[int, ...], report: Report) -> tuple[int, ...]:
     if fixed := sizes.get(key := f"fixed_{axis}_degree"):
-        if reason := _misfit(axis, fixed, sizes):
+        if reason := _why_invalid(axis, fixed, sizes):
             report.error(f"constraint.{key}", f"{reason}.")
         if listed and fixed not in listed:
             report.warn(f"search_space.{axis}", f"is overruled by constraint.{key}, {fixed}.")
         return (fixed,)
     reasons = {
-        degree: _misfit(axis, degree, sizes) for degree in listed or range(1, _SEARCHED.get(axis, 0) + 1)
+        degree: _why_invalid(axis, degree, sizes) for degree in listed or range(1, _SEARCHED.get(axis, 0) + 1)
     }
     kept = tuple(sorted(degree for degree, reason in reasons.items() if not reason))
     if listed and (faults := "; ".join(filter(None, reasons.values()))):

@@ -9,7 +9,7 @@ from .config import InvalidPlan, ValidationError
 from .estimates import Estimate
 from .layers import Costs, layer_costs
 from .problem import Problem
-from .space import batchings, layouts, leanest, memory_gib, shardings
+from .space import batchings, layouts, least_memory, memory_gib, shardings
 from .stages import stages
 from .step import bubble, stage_seconds, step_time
 from .strategy import Strategy
@@ -51,7 +51,7 @@ def rank(problem: Problem, top: int) -> Ranking:
     ranking, timer = Ranking(), _Timer(problem)
     floors = []
     for layout in all_layouts(problem, ranking.pruned):
-        if leanest(problem, layout)[0] > problem.budget_gib:
+        if least_memory(problem, layout)[0] > problem.budget_gib:
             ranking.pruned["too much memory, however it is run"] += 1
         else:
             ways = batchings(problem, layout)

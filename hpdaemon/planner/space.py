@@ -73,7 +73,7 @@ def shardings(problem: Problem, layout: Strategy) -> tuple[str, ...]:
     return problem.sharding
 
 
-def leanest(problem: Problem, layout: Strategy) -> tuple[float, Strategy]:
+def least_memory(problem: Problem, layout: Strategy) -> tuple[float, Strategy]:
     """The way to run a layout in the least memory, and its GiB. A layout fits if this does."""
     size, chunks = next(batchings(problem, layout))
     lean = layout._replace(
@@ -94,4 +94,6 @@ def has_plan(problem: Problem) -> bool:
     # Weights, gradients and Adam take at least 14 bytes a parameter, however they are spread.
     if 14 * problem.work.model.parameters / problem.devices > problem.budget_gib * GIB:
         return False
-    return any(leanest(problem, layout)[0] <= problem.budget_gib for layout in layouts(problem, Counter()))
+    return any(
+        least_memory(problem, layout)[0] <= problem.budget_gib for layout in layouts(problem, Counter())
+    )

@@ -12,27 +12,27 @@ from .fields import (
     MAX_DEVICES,
     MAX_KEYS,
     MAX_LAYERS,
-    Kind,
+    Parser,
     Report,
     anything,
     choice,
     dtype,
     flag,
+    integer,
     number,
     shown,
     text,
-    whole,
 )
 from .model import Model
 
 DEFAULT_SEQ_LEN = 4096
-_WIDTH, _WIDTH_OR_NONE = whole(1, 2**22), whole(0, 2**22)
-MODEL_KEYS: dict[str, Kind] = {
-    "n_layers": whole(1, MAX_LAYERS),
-    "vocab_size": whole(1, 2**26),
+_WIDTH, _WIDTH_OR_NONE = integer(1, 2**22), integer(0, 2**22)
+MODEL_KEYS: dict[str, Parser] = {
+    "n_layers": integer(1, MAX_LAYERS),
+    "vocab_size": integer(1, 2**26),
     **dict.fromkeys(("dim", "inter_dim", "head_dim", "multiple_of"), _WIDTH),
-    **dict.fromkeys(("n_heads", "n_kv_heads"), whole(1, 2**14)),
-    **dict.fromkeys(("seq_len", "max_position_embeddings"), whole(1, 2**26)),
+    **dict.fromkeys(("n_heads", "n_kv_heads"), integer(1, 2**14)),
+    **dict.fromkeys(("seq_len", "max_position_embeddings"), integer(1, 2**26)),
     "ffn_dim_multiplier": number(0.01, 100),
     "mlp": choice("swiglu", "gelu"),
     "norm": choice("rmsnorm", "layernorm"),
@@ -42,16 +42,16 @@ MODEL_KEYS: dict[str, Kind] = {
     "compute_dtype": dtype("bf16", "fp16", "fp32", "fp8"),
     "softmax_compute_dtype": dtype("bf16", "fp16", "fp32"),
     **dict.fromkeys(("qk_norm", "enable_weight_tying", "vocab_emb_dp", "use_clip_grad", "moe_enabled"), flag),
-    **dict.fromkeys(("num_experts", "num_experts_per_tok", "num_shared_experts"), whole(0, 2**16)),
-    **dict.fromkeys(("topk_group", "n_group"), whole(0, 2**16)),
-    **dict.fromkeys(("n_dense_layers", "first_k_dense_replace", "mtp_depth"), whole(0, MAX_LAYERS)),
+    **dict.fromkeys(("num_experts", "num_experts_per_tok", "num_shared_experts"), integer(0, 2**16)),
+    **dict.fromkeys(("topk_group", "n_group"), integer(0, 2**16)),
+    **dict.fromkeys(("n_dense_layers", "first_k_dense_replace", "mtp_depth"), integer(0, MAX_LAYERS)),
     **dict.fromkeys(("moe_inter_dim", "kv_lora_rank", "q_lora_rank"), _WIDTH_OR_NONE),
     **dict.fromkeys(("qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"), _WIDTH_OR_NONE),
     "capacity_factor": number(0.01, 100),
     "routed_scaling_factor": number(0, 10**6),
     # These bear on the strategy.
-    "local_batch_size": whole(1, MAX_BATCH),
-    "optimizer_weight_shard_size": whole(-1, MAX_DEVICES),
+    "local_batch_size": integer(1, MAX_BATCH),
+    "optimizer_weight_shard_size": integer(-1, MAX_DEVICES),
     **dict.fromkeys(("use_flash_attention", "use_seq_parallel"), flag),
     **dict.fromkeys(("enable_parallel_optimizer", "gradient_accumulation_shard"), flag),
     "name": text,
@@ -59,7 +59,7 @@ MODEL_KEYS: dict[str, Kind] = {
 MODEL_KEYS |= {theirs: MODEL_KEYS[ours] for theirs, ours in huggingface.NAMES.items()}
 _SYNONYMS = huggingface.NAMES | {"first_k_dense_replace": "n_dense_layers"}
 
-_RATES: dict[str, Kind] = {
+_RATES: dict[str, Parser] = {
     "bf16_dense_tflops": number(1e-06, 10**6),
     "measured_best_matmul_tflops": number(1e-06, 10**6),
     "hbm_tb_s": number(1e-06, 10**4),
@@ -69,8 +69,8 @@ _RATES: dict[str, Kind] = {
 GIBIBYTES = number(1e-06, 10**5)
 _DEVICE = {**_RATES, "name": text, "memory_gb": GIBIBYTES, "note": anything, "source_urls": anything}
 CLUSTER_KEYS = {
-    "num_nodes": whole(1, MAX_DEVICES),
-    "cards_per_node": whole(1, 1024),
+    "num_nodes": integer(1, MAX_DEVICES),
+    "cards_per_node": integer(1, 1024),
     "device_type": anything,
     "device_memory_gb": GIBIBYTES,
     **_RATES,

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .layers import Busy, Costs, hbm_seconds
+from .layers import Costs, TimeByCause, hbm_seconds
 from .model import BYTES
 from .network import Group, exposed
 from .stages import Block, Stage, blocks, stages
@@ -38,7 +38,7 @@ def step_time(work: Workload, strategy: Strategy, costs: Costs) -> StepTime:
     seconds = [stage_seconds(stage, costs) for stage in kinds]
     _, slowest = max(zip(seconds, kinds, strict=True))
     idle = bubble(kinds, [own + sends for own in seconds], count, chunks, strategy.schedule)
-    busy = Busy(
+    busy = TimeByCause(
         *(
             count * (slowest.dense * dense + slowest.moe * moe + slowest.last * head)
             for dense, moe, head in zip(*costs, strict=True)

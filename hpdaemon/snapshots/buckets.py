@@ -30,7 +30,7 @@ class Buckets:
             self._unsettled = _wrappers()
         for wrapper in tuple(self._unsettled):
             try:
-                if not ddp.settle(wrapper):
+                if not ddp.rebuild_buckets(wrapper):
                     continue
                 self._orders = self._orders | {_reduced(wrapper): ddp.bucket_order(wrapper)}
             except Unavailable as error:
@@ -51,7 +51,7 @@ class Buckets:
         for wrapper in self._unsettled or ():
             try:
                 order = orders.get(_reduced(wrapper))
-                if order is None or ddp.is_settled(wrapper):
+                if order is None or ddp.has_rebuilt_buckets(wrapper):
                     continue
                 if wrapper.static_graph:
                     _not_exact("DDP with static_graph=True learns its buckets from real steps only")

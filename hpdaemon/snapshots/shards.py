@@ -41,7 +41,7 @@ def split(tensor: Any) -> tuple[Tensor, Sharding | None]:
     kind = (tensor.device_mesh, tensor.placements, tensor.shape)
     if kind not in _known:
         try:
-            corner = checkpoint.corner_of(tensor)
+            corner = checkpoint.shard_offsets(tensor)
         except Unavailable as error:
             raise StateError(f"State cannot save a DTensor, because {error}.") from None
         layout = f"{tensor.device_mesh.mesh_dim_names} {tensor.placements}"

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from .. import runtime
-from ..compat.replicas import group_and_ignored, noting_new
+from ..compat.replicas import group_and_ignored, on_construction
 from .features import needed_for
 from .verdict import CannotJudge
 
@@ -78,7 +78,7 @@ def watching(on_new_model: Callable[[], None], *, search: bool) -> Iterator[None
     attached = runtime.current().attached
     attached["stress_on_new_model"] = on_new_model
     try:
-        with noting_new(_note):
+        with on_construction(_note):
             on_new_model()
             yield
     finally:

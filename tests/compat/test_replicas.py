@@ -12,7 +12,7 @@ from tests.stress.lacking import rounds_without
 def made_inside_and_outside():
     construct, noted, module = DistributedDataParallel.__init__, [], nn.Linear(1, 1)
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, ["bias"])
-    with replicas.noting_new(noted.append):
+    with replicas.on_construction(noted.append):
         model = DistributedDataParallel(module)
     DistributedDataParallel(nn.Linear(1, 1))
     assert noted == [model]
@@ -27,7 +27,7 @@ def test_a_new_model_is_noted_with_its_group_and_the_patch_is_undone():
 
 def patched_by_another_library():
     calls = []
-    with replicas.noting_new(lambda model: calls.append("ours")):
+    with replicas.on_construction(lambda model: calls.append("ours")):
         ours = DistributedDataParallel.__init__
         DistributedDataParallel.__init__ = lambda *args: calls.append("theirs") or ours(*args)
     DistributedDataParallel(nn.Linear(1, 1))

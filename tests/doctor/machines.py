@@ -18,7 +18,7 @@ def machine(devices, **changed):
     return plan.Machine(**fields | changed)
 
 
-def sound_runs(on):
+def healthy_runs(on):
     return {job.name: Run(job.name, 0, 5.0, [], _events(on, job.name)) for job in plan.jobs_for(on)}
 
 
@@ -47,7 +47,7 @@ def _events(on, job):
             add("incident", generation, cause=cause, culprits=[on.faulty_rank], evidence=evidence)
     each("doctor_weights", generation, sha256="ab")
     if not recovers:
-        each("stress_round", check=job, step=plan.SOUND_ROUND, verdict="pass", duration_s=0.1)
+        each("stress_round", check=job, step=plan.CLEAN_ROUND, verdict="pass", duration_s=0.1)
         add("stress_fault_injected", rank=on.faulty_rank)
         each("stress_round", check=job, step=plan.FAULTY_ROUND, verdict="pass", duration_s=0.1)
         log[-1] |= {"verdict": "sdc", "culprits": [] if (job, on.ranks) == ("hccs", 2) else [on.faulty_rank]}

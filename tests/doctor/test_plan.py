@@ -74,7 +74,7 @@ def test_jobs_get_the_variables_of_the_machine_and_not_those_of_a_job():
     dropped = ["HPD_MQTT_URL", "PET_NNODES", "RANK", "MASTER_PORT", "SLURM_PROCID", "NCCL_DEBUG_FILE"]
     assert scratch.machine_environment(kept | dict.fromkeys(dropped, "1")) == kept
     users = settings.load({"HPD_PRELOAD": "a,b", "HPD_WARM_START": "0", "HPD_SNAPSHOT_DIR": "/x"})
-    jobs = settings.load(plan.passed_on(users))
+    jobs = settings.load(plan.forwarded_settings(users))
     assert (jobs.preload, jobs.warm_start, jobs.snapshot_dir) == (("a", "b"), False, None)
 
 

@@ -15,7 +15,7 @@ def said(demo, text):
     assert text in demo.stdout, demo.stdout + demo.stderr
 
 
-def test_the_demo_learns_survives_three_mishaps_and_ignores_the_users_settings(daemons):
+def test_the_demo_learns_survives_three_faults_and_ignores_the_users_settings(daemons):
     demo = daemons.start([*HPDAEMON, "demo", "--stay"], HPD_STRESS_INTERVAL="nonsense", PET_NNODES=9)
     said(demo, "stays up at")
     assert "the weights equal the undisturbed run's bit for bit" in demo.stdout

@@ -10,7 +10,7 @@ import pytest
 
 from hpdaemon import scratch, settings
 from hpdaemon.daemon import state_folder
-from hpdaemon.doctor import judge, plan
+from hpdaemon.doctor import checks, plan
 from hpdaemon.doctor.jobs import Runner
 from tests.brokers import Mosquitto, Subscriber
 from tests.doctor.machines import machine
@@ -160,7 +160,7 @@ async def test_one_rank_in_a_python_that_has_only_torch(tmp_path):
     assert (found.hpdaemon, found.missing_for_state) == (None, ["numpy", "psutil", "xxhash"])
     one = dataclasses.replace(found, devices=["The CPU"])
     job = next(job for job in plan.jobs_for(one) if job.name == "model")
-    rows = judge.rows(probe, one, {"model": await runner.job(job)}, settings.load({}))
+    rows = checks.rows(probe, one, {"model": await runner.job(job)}, settings.load({}))
     assert [rows[name].status for name in ("training", "model_passes", "model_catches")] == ["pass"] * 3
     assert rows["exact_resume"].status == "skipped"
 
@@ -169,7 +169,7 @@ async def test_one_rank_in_a_python_that_has_only_torch(tmp_path):
 async def test_real_defects_fail_their_rows(tmp_path):
     runner = runner_with(tmp_path, "import torch; torch.set_rng_state = lambda state: None")
     changed = {
-        "aic": {"HPD_STRESS_INJECT": f"compute,rank=0,step={plan.SOUND_ROUND}"},  # a bad device
+        "aic": {"HPD_STRESS_INJECT": f"compute,rank=0,step={plan.CLEAN_ROUND}"},  # a bad device
         "model": {"HPD_STRESS_INJECT": f"link,rank=1,step={plan.FAULTY_ROUND}"},  # one that it cannot see
         plan.RECOVERY: {},
     }
@@ -178,7 +178,7 @@ async def test_real_defects_fail_their_rows(tmp_path):
         for job in plan.jobs_for(machine(0))
         if job.name in changed
     }
-    rows = judge.rows(runs["aic"], machine(0), runs, settings.load({}))
+    rows = checks.rows(runs["aic"], machine(0), runs, settings.load({}))
     failed = {name: row.detail for name, row in rows.items() if row.status == "fail"}
     assert list(failed) == ["exact_resume", "aic_passes", "model_catches"], failed
     assert "differ from an unbroken run's" in failed["exact_resume"]

@@ -20,13 +20,13 @@ class NoEvidence(Exception):
         self.result = result
 
 
-def started(runs: Runs, name: str) -> Run:
+def require_run(runs: Runs, name: str) -> Run:
     if name not in runs:
         raise NoEvidence(Result("untried", "The first job could not train."))
     return runs[name]
 
 
-def reached(run: Run, what: str, event: str, **fields: object) -> list[Event]:
+def require_events(run: Run, what: str, event: str, **fields: object) -> list[Event]:
     """Those events. Without any, the row is untried if the job broke, and fails if it did not."""
     if events := run.events(event, **fields):
         return events
@@ -36,18 +36,18 @@ def reached(run: Run, what: str, event: str, **fields: object) -> list[Event]:
     raise NoEvidence(Result("untried", f"The {run.name} job did not get to {what}.", job=run.name))
 
 
-def of_all(runs: Runs, event: str) -> list[Event]:
+def all_events(runs: Runs, event: str) -> list[Event]:
     return [found for run in runs.values() for found in run.events(event)]
 
 
-def from_all(machine: Machine, events: Sequence[Event]) -> bool:
+def from_every_rank(machine: Machine, events: Sequence[Event]) -> bool:
     return {event.get("rank") for event in events} == set(range(machine.ranks))
 
 
-def ending(run: Run) -> str:
+def describe_exit(run: Run) -> str:
     if run.exit_code is None:
         return f"had not ended after {run.seconds:.0f} s, and was stopped."
     if faults := run.events("node_quarantined"):  # in its scratch state alone
         return f"was ended by a device fault: {faults[0]['reason']}"
-    said = [event.get("summary") for event in run.events("incident")] or run.output
-    return f"exited with {run.exit_code}" + (f": {said[-1]}" if said else ".")
+    summaries = [event.get("summary") for event in run.events("incident")] or run.output
+    return f"exited with {run.exit_code}" + (f": {summaries[-1]}" if summaries else ".")

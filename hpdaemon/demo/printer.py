@@ -6,9 +6,9 @@ import textwrap
 from tqdm import tqdm
 
 from ..protocol.events import Event, printable
-from . import plot
+from . import faults
 
-_TOLD = {
+_SHOWN = {
     "incident",
     "hang_suspected",
     "node_released",
@@ -18,21 +18,21 @@ _TOLD = {
 }
 
 
-class Narrator:
+class EventPrinter:
     def __init__(self) -> None:
         self._bar = tqdm(
-            total=plot.STEPS,
+            total=faults.STEPS,
             bar_format="  step {n_fmt:>3}/{total_fmt} {bar:40}{postfix}",
             file=sys.stdout,
             leave=False,
             disable=None,
         )
 
-    def say(self, text: str) -> None:
+    def write(self, text: str) -> None:
         self._bar.write(text)
         sys.stdout.flush()
 
-    def hear(self, event: Event) -> None:
+    def show(self, event: Event) -> None:
         name, step = event["event"], event.get("step")
         if event.get("rank") and name != "stress_fault_injected":
             return  # rank 0 speaks for both
@@ -42,15 +42,15 @@ class Narrator:
             self._bar.set_postfix_str(loss)
             if self._bar.disable and (step == 1 or event["step"] % 50 == 0):
                 self._line(step, loss)
-        elif name in _TOLD:
+        elif name in _SHOWN:
             label = f"incident ({event['cause']})" if name == "incident" else name
-            told = (event[field] for field in ("summary", "action") if field in event)
-            self._line(step, f"{label}: {' '.join(told) or event.get('reason', '')}")
+            texts = (event[field] for field in ("summary", "action") if field in event)
+            self._line(step, f"{label}: {' '.join(texts) or event.get('reason', '')}")
 
     def close(self) -> None:
         self._bar.close()
 
     def _line(self, step: int | None, text: str) -> None:
-        lead = f"  {'' if step is None else f'step {step:>3}':<10}"
+        prefix = f"  {'' if step is None else f'step {step:>3}':<10}"
         lines = textwrap.wrap(printable(text), 96, break_on_hyphens=False, break_long_words=False)
-        self.say(lead + f"\n{' ' * len(lead)}".join(lines))
+        self.write(prefix + f"\n{' ' * len(prefix)}".join(lines))

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from ...protocol.events import Event, amount
-from ..plan import FAULTS, FAULTY_ROUND, SOUND_ROUND, Machine
+from ..plan import CLEAN_ROUND, FAULTS, FAULTY_ROUND, Machine
 from ..rows import Result
-from .runs import REPORT, Runs, from_all, reached, started
+from .runs import REPORT, Runs, from_every_rank, require_events, require_run
 
 
 def check_passes(check: str, machine: Machine, runs: Runs) -> Result:
-    rounds = rounds_of(runs, check, SOUND_ROUND)
+    rounds = rounds_of(runs, check, CLEAN_ROUND)
     if corrupt := [event for event in rounds if event["verdict"] == "sdc"]:
         fix = (
             "No fault had been injected, so suspect the hardware. Confirm with `hpdaemon stress`, and take "
@@ -22,7 +22,7 @@ def check_passes(check: str, machine: Machine, runs: Runs) -> Result:
             f"a large enough HPD_STRESS_MEMORY_BUDGET, and no NVIDIA_TF32_OVERRIDE=1. Otherwise: {REPORT}"
         )
         return Result("fail", _verdict(unsure[0]), fix, job=check)
-    if not from_all(machine, rounds):
+    if not from_every_rank(machine, rounds):
         return Result(
             "fail", f"Only {len(rounds)} of {machine.ranks} ranks gave a verdict.", REPORT, job=check
         )
@@ -34,7 +34,7 @@ def check_passes(check: str, machine: Machine, runs: Runs) -> Result:
 def check_catches(check: str, machine: Machine, runs: Runs) -> Result:
     if not check_passes(check, machine, runs).ok:
         return Result("untried", "The check fails without a fault, so its verdict on one proves nothing.")
-    reached(runs[check], "the injected fault", "stress_fault_injected", rank=machine.faulty_rank)
+    require_events(runs[check], "the injected fault", "stress_fault_injected", rank=machine.faulty_rank)
     rounds = rounds_of(runs, check, FAULTY_ROUND)
     caught = [event for event in rounds if event["verdict"] == "sdc"]
     fault = f"A {FAULTS[check]} fault on rank {machine.faulty_rank}"
@@ -50,7 +50,9 @@ def check_catches(check: str, machine: Machine, runs: Runs) -> Result:
 
 
 def rounds_of(runs: Runs, check: str, step: int) -> list[Event]:
-    return reached(started(runs, check), f"a round at step {step}", "stress_round", check=check, step=step)
+    return require_events(
+        require_run(runs, check), f"a round at step {step}", "stress_round", check=check, step=step
+    )
 
 
 def _longest(rounds: Sequence[Event]) -> float:

@@ -17,7 +17,7 @@ NODE = "demo-node"
 _POLL_S = 0.1
 
 
-class Stage:
+class CommandRunner:
     def __init__(self, folder: Path, aggregator: Aggregator, on_event: Callable[[Event], None]) -> None:
         self.client = Client(aggregator.http)
         self._folder = folder
@@ -33,9 +33,9 @@ class Stage:
             "OMP_NUM_THREADS": "1",
         }
 
-    async def hpdaemon(self, *words: str, settings: Mapping[str, str] = {}, expect: int = 0) -> None:
+    async def hpdaemon(self, *argv: str, settings: Mapping[str, str] = {}, expect: int = 0) -> None:
         log = self._folder / "output.log"
-        command = [sys.executable, "-m", "hpdaemon", *words]
+        command = [sys.executable, "-m", "hpdaemon", *argv]
         async with scratch.running(command, self._environment | dict(settings), log) as process:
             ended = asyncio.create_task(process.wait())
             while not ended.done():
@@ -44,4 +44,4 @@ class Stage:
                     self._on_event(event)
         if process.returncode != expect:
             print(*scratch.tail(log, 30), sep="\n", file=sys.stderr)
-            raise CommandError(f"`hpdaemon {words[0]}` exited with {process.returncode}, not {expect}.")
+            raise CommandError(f"`hpdaemon {argv[0]}` exited with {process.returncode}, not {expect}.")

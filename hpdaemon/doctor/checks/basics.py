@@ -2,10 +2,10 @@
 
 from ...protocol.events import amount
 from ..jobs import PROBE, Run
-from ..plan import RECOVERY, SOUND_ROUND, Machine
+from ..plan import CLEAN_ROUND, RECOVERY, Machine
 from ..rows import Result
-from .runs import REPORT, SLOW, Runs, ending, from_all, started
-from .stress_checks import rounds_of
+from .runs import REPORT, SLOW, Runs, describe_exit, from_every_rank, require_run
+from .stress import rounds_of
 
 
 def interpreter(probe: Run, machine: Machine | None) -> Result:
@@ -14,7 +14,7 @@ def interpreter(probe: Run, machine: Machine | None) -> Result:
     fix = "Set PYTHON_EXEC to a Python 3.10 or newer that has torch 2.9 or newer, or install torch there."
     if probe.exit_code is None:
         fix = f"Check that `import torch` and the devices' driver answer. {SLOW}"
-    return Result("fail", f"The job's Python {ending(probe)}", fix, probe.seconds, PROBE)
+    return Result("fail", f"The job's Python {describe_exit(probe)}", fix, probe.seconds, PROBE)
 
 
 def devices(machine: Machine, runs: Runs) -> Result:
@@ -28,7 +28,7 @@ def devices(machine: Machine, runs: Runs) -> Result:
         return Result("fail", detail, fix, job=PROBE)
     if not machine.devices:
         return Result("skipped", "torch sees no accelerator, so jobs ran on the CPU.")
-    used = {event["device"] for event in rounds_of(runs, "aic", SOUND_ROUND)}
+    used = {event["device"] for event in rounds_of(runs, "aic", CLEAN_ROUND)}
     if used != {f"{machine.device_type}:{index}" for index in range(machine.ranks)}:
         detail = f"torch sees {machine.ranks}, and the ranks' checks ran on {', '.join(sorted(used))}."
         return Result("fail", detail, REPORT, job="aic")
@@ -37,7 +37,7 @@ def devices(machine: Machine, runs: Runs) -> Result:
 
 def training(machine: Machine, runs: Runs) -> Result:
     run = next(iter(runs.values()))
-    if from_all(machine, weights := run.events("doctor_weights")):
+    if from_every_rank(machine, weights := run.events("doctor_weights")):
         if len({event["sha256"] for event in weights}) > 1:
             fix = "Suspect a device or a link. See the rows of the stress checks, and run `hpdaemon stress`."
             return Result(
@@ -54,16 +54,18 @@ def training(machine: Machine, runs: Runs) -> Result:
         fix = f"{fix} {SLOW}"
     if run.events("node_quarantined"):
         fix = "Deal with the device first. The quarantine that it reports held only for doctor's job."
-    return Result("fail", f"The job {ending(run)}", f"See the job's output. {fix}", run.seconds, run.name)
+    return Result(
+        "fail", f"The job {describe_exit(run)}", f"See the job's output. {fix}", run.seconds, run.name
+    )
 
 
 def clean_exit(machine: Machine, runs: Runs) -> Result:
-    started(runs, RECOVERY)
+    require_run(runs, RECOVERY)
     for run in runs.values():
         if errors := run.events("internal_error"):
             detail = f"The {run.name} job's daemon had an internal error: {errors[0].get('summary')}"
             return Result("fail", detail, REPORT, job=run.name)
         if run.exit_code != 0 or not run.events("job_finished", exit_code=0):
             fix = SLOW if run.exit_code is None else f"See the job's output. If it shows no cause: {REPORT}"
-            return Result("fail", f"The {run.name} job {ending(run)}", fix, job=run.name)
+            return Result("fail", f"The {run.name} job {describe_exit(run)}", fix, job=run.name)
     return Result("pass", f"All {len(runs)} jobs finished, with exit code 0.")

@@ -12,12 +12,12 @@ from .basics import clean_exit, devices, interpreter, training
 from .readings import device_readings, host_readings
 from .recovery import exact_resume, hang_culprit, hang_restart, kill_restart, warm_start
 from .runs import NoEvidence, Runs
-from .stress_checks import check_catches, check_passes
+from .stress import check_catches, check_passes
 
 
 def rows(probe: Run, machine: Machine | None, runs: Runs, settings: Settings) -> dict[str, Result]:
     """`runs` lacks the jobs that were not started."""
-    judges: dict[str, Callable[[Machine, Runs], Result]] = {
+    checks: dict[str, Callable[[Machine, Runs], Result]] = {
         "devices": devices,
         "training": training,
         "warm_start": warm_start,
@@ -27,9 +27,9 @@ def rows(probe: Run, machine: Machine | None, runs: Runs, settings: Settings) ->
         "exact_resume": exact_resume,
     }
     for check in FAULTS:
-        judges[f"{check}_passes"] = partial(check_passes, check)
-        judges[f"{check}_catches"] = partial(check_catches, check)
-    judges |= {
+        checks[f"{check}_passes"] = partial(check_passes, check)
+        checks[f"{check}_catches"] = partial(check_catches, check)
+    checks |= {
         "host_readings": host_readings,
         "device_readings": device_readings,
         "clean_exit": clean_exit,
@@ -37,11 +37,11 @@ def rows(probe: Run, machine: Machine | None, runs: Runs, settings: Settings) ->
 
     found = {"interpreter": interpreter(probe, machine)}
     if machine is None:
-        return found | dict.fromkeys(judges, Result("untried", "The job's Python cannot run a job."))
+        return found | dict.fromkeys(checks, Result("untried", "The job's Python cannot run a job."))
     skipped = plan.skipped(machine, settings)
-    for name, judge in judges.items():
+    for name, check_row in checks.items():
         try:
-            found[name] = Result("skipped", skipped[name]) if name in skipped else judge(machine, runs)
-        except NoEvidence as lacking:
-            found[name] = lacking.result
+            found[name] = Result("skipped", skipped[name]) if name in skipped else check_row(machine, runs)
+        except NoEvidence as missing:
+            found[name] = missing.result
     return found

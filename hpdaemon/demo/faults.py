@@ -7,16 +7,16 @@ import threading
 STEPS = 200
 ROUND_EVERY = 40
 CRASH_AT, HANG_AT, CORRUPTION_AT = 50, 90, 130
-VICTIM = 1
+FAULTY_RANK = 1
 
 #: Set for the run that is to suffer.
-VARIABLE = "HPDAEMON_DEMO_MISHAPS"
-INJECT = f"compute,rank={VICTIM},step={CORRUPTION_AT},generation=2"
+VARIABLE = "HPDAEMON_DEMO_FAULTS"
+INJECT = f"compute,rank={FAULTY_RANK},step={CORRUPTION_AT},generation=2"
 
 
-def strike(step: int) -> None:
+def inject(step: int) -> None:
     """In a rank, before each step."""
-    if VARIABLE not in os.environ or int(os.environ["RANK"]) != VICTIM:
+    if VARIABLE not in os.environ or int(os.environ["RANK"]) != FAULTY_RANK:
         return
     now = int(os.environ["TORCHELASTIC_RESTART_COUNT"]), step
     if now == (0, CRASH_AT):

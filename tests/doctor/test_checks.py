@@ -3,17 +3,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpdaemon import settings
-from hpdaemon.doctor import judge
+from hpdaemon.doctor import checks
 from hpdaemon.doctor.jobs import Run
-from hpdaemon.doctor.plan import FAULTY_ROUND, SOUND_ROUND
-from tests.doctor.machines import machine, sound_runs
+from hpdaemon.doctor.plan import CLEAN_ROUND, FAULTY_ROUND
+from tests.doctor.machines import healthy_runs, machine
 
 DEFAULTS = settings.load({})
 EIGHT = machine(8)
 
 
-def judged(on, runs):
-    return judge.rows(Run("probe", 0, 1.0, []), on, runs, DEFAULTS)
+def rows_for(on, runs):
+    return checks.rows(Run("probe", 0, 1.0, []), on, runs, DEFAULTS)
 
 
 def not_passed(rows):
@@ -26,7 +26,7 @@ def not_passed(rows):
 )
 def test_a_sound_machine_passes(devices, skipped):
     on = machine(devices)
-    assert not_passed(judged(on, sound_runs(on))) == dict.fromkeys(skipped.split(), "skipped")
+    assert not_passed(rows_for(on, healthy_runs(on))) == dict.fromkeys(skipped.split(), "skipped")
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_a_sound_machine_passes(devices, skipped):
             case
             for check in ("aic", "hccs", "model")
             for case in [
-                (f"{check}_passes", check, "stress_round", {"step": SOUND_ROUND}, {"verdict": "sdc"}),
+                (f"{check}_passes", check, "stress_round", {"step": CLEAN_ROUND}, {"verdict": "sdc"}),
                 (f"{check}_passes", check, "stress_round", {"rank": 3}, {"verdict": "inconclusive"}),
                 (f"{check}_passes", check, "stress_round", {"rank": 3}, None),
                 (f"{check}_catches", check, "stress_round", {"step": FAULTY_ROUND}, {"verdict": "pass"}),
@@ -68,19 +68,19 @@ def test_a_sound_machine_passes(devices, skipped):
     ],
 )
 def test_every_row_fails_on_wrong_evidence_though_all_jobs_exit_0(row, job, event, where, change):
-    runs = sound_runs(EIGHT)
+    runs = healthy_runs(EIGHT)
     for run in [runs[job]] if job else runs.values():
         for found in run.events(event, **where):
             found.update(change or {"event": "gone"})
-    result = judged(EIGHT, runs)[row]
+    result = rows_for(EIGHT, runs)[row]
     assert result.status == "fail"
     assert result.fix
 
 
 def test_a_check_that_accuses_a_sound_rank_is_not_credited_with_the_fault():
-    runs = sound_runs(EIGHT)
-    runs["aic"].events("stress_round", step=SOUND_ROUND)[0]["verdict"] = "sdc"
-    assert not_passed(judged(EIGHT, runs)) == {"aic_passes": "fail", "aic_catches": "untried"}
+    runs = healthy_runs(EIGHT)
+    runs["aic"].events("stress_round", step=CLEAN_ROUND)[0]["verdict"] = "sdc"
+    assert not_passed(rows_for(EIGHT, runs)) == {"aic_passes": "fail", "aic_catches": "untried"}
 
 
 @pytest.mark.parametrize(
@@ -92,30 +92,30 @@ def test_a_check_that_accuses_a_sound_rank_is_not_credited_with_the_fault():
     ],
 )
 def test_device_faults(level, evidence, status):
-    runs = sound_runs(EIGHT)
+    runs = healthy_runs(EIGHT)
     fault = {"event": "device_fault", "level": level, "device": 1, "evidence": evidence, "summary": "GPU 1"}
     runs["hccs"].log.append(fault)
-    assert judged(EIGHT, runs)["device_readings"].status == status
+    assert rows_for(EIGHT, runs)["device_readings"].status == status
 
 
 def test_readings_are_judged_though_the_first_job_cannot_train():
-    readings = sound_runs(EIGHT)["aic"].events("metrics")
+    readings = healthy_runs(EIGHT)["aic"].events("metrics")
     for log, status in ((readings, "pass"), ([], "untried")):
-        rows = judged(EIGHT, {"aic": Run("aic", 1, 1.0, ["NCCL error"], log)})
+        rows = rows_for(EIGHT, {"aic": Run("aic", 1, 1.0, ["NCCL error"], log)})
         assert rows["training"].status == "fail"
         assert rows["host_readings"].status == rows["device_readings"].status == status
 
 
 def test_devices_that_torch_cannot_open_are_a_failure_though_the_cpu_works():
     on = machine(0, unusable_devices=8)
-    assert not_passed(judged(on, sound_runs(on))) == {"devices": "fail", "device_readings": "skipped"}
+    assert not_passed(rows_for(on, healthy_runs(on))) == {"devices": "fail", "device_readings": "skipped"}
 
 
 @given(st.sampled_from([0, 1, 2, 8]), st.data())
 def test_a_job_that_is_cut_short_anywhere_is_never_all_well(devices, data):
-    runs = sound_runs(on := machine(devices))
+    runs = healthy_runs(on := machine(devices))
     run = data.draw(st.sampled_from(list(runs.values())))
     del run.log[data.draw(st.integers(0, len(run.log) - 1)) :]
-    failed = [row for row in judged(on, runs).values() if row.status == "fail"]
+    failed = [row for row in rows_for(on, runs).values() if row.status == "fail"]
     assert failed
     assert all(row.fix for row in failed)

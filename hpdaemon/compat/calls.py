@@ -29,13 +29,13 @@ def intercept(module: Any, call: Callable[..., Any]) -> None:
 
 
 def stop_intercepting(module: Any, call: Callable[..., Any]) -> None:
-    """It leaves alone what has replaced `call` since."""
+    """Undo `intercept`, unless something else has replaced `call` since."""
     if vars(module).get(_CALL) == call:
         del vars(module)[_CALL]
 
 
 def is_intercepted(module: Any) -> bool:
-    """By `Module.compile` or by `intercept`."""
+    """Whether `Module.compile` or `intercept` has replaced the module's call."""
     return vars(module).get(_CALL) is not None
 
 

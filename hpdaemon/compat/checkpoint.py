@@ -1,7 +1,7 @@
 """What saved state needs of modules, DTensors and torch.distributed.checkpoint.
 
 Without `_orig_mod`, a compiled model's keys keep their prefix. A state dict without `_metadata` needs none.
-A DTensor whose piece cannot be told is refused by name. Without `_StorageInfo`, a durable copy is still
+A DTensor with unknown offsets is refused by name. Without `_StorageInfo`, a durable copy is still
 written and restored, and only lacks the index with which `dcp.load` reads it.
 """
 
@@ -16,7 +16,7 @@ def inside_compiled(module: Any) -> Any:
 
 
 def layer_versions(state_dict: object) -> Any:
-    """A module's state dict carries them in an attribute."""
+    """The version of each submodule, which a module's state dict keeps in an attribute."""
     return getattr(state_dict, "_metadata", None)
 
 
@@ -25,14 +25,14 @@ def set_layer_versions(state_dict: Any, versions: object) -> None:
 
 
 def shard_offsets(tensor: Any) -> tuple[int, ...]:
-    """Where this rank's piece of a DTensor begins, asked as torch.distributed.checkpoint asks."""
+    """The global offsets of this rank's shard of a DTensor, as torch.distributed.checkpoint gets them."""
     with private("DTensor.__create_chunk_list__"):
         (chunk,) = tensor.__create_chunk_list__()
         return tuple(chunk.offsets)
 
 
 def storage_info(path: str, offset: int, length: int) -> Any:
-    """Where a tensor lies, as the index of a checkpoint holds it."""
+    """A tensor's file, offset and length, as an entry of a checkpoint's index."""
     with private("torch.distributed.checkpoint.filesystem._StorageInfo"):
         from torch.distributed.checkpoint.filesystem import _StorageInfo
 

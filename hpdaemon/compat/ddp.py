@@ -10,27 +10,27 @@ _PART = "the methods of DDP's reducer"
 
 
 def parameters(wrapper: Any) -> list[tuple[torch.Tensor, bool]]:
-    """Those that DDP reduces, each with whether its gradient is sparse."""
+    """The parameters that DDP reduces, each with whether its gradient is sparse."""
     with private(_PART):
         build = getattr(wrapper, "_build_params_for_reducer", None) or wrapper._build_parameters_for_reducer
         return list(zip(*build(), strict=True))
 
 
 def has_rebuilt_buckets(wrapper: Any) -> bool:
-    """Whether it has laid its buckets out for good."""
+    """Whether the buckets have their final layout."""
     with private(_PART):
         return bool(wrapper._has_rebuilt_buckets)
 
 
 def rebuild_buckets(wrapper: Any) -> bool:
-    """What the next forward pass would do first. Returns `has_rebuilt_buckets`."""
+    """Rebuild them now, as the next forward pass would. Returns `has_rebuilt_buckets`."""
     with private(_PART):
         wrapper._has_rebuilt_buckets |= wrapper.reducer._rebuild_buckets()
     return has_rebuilt_buckets(wrapper)
 
 
 def bucket_order(wrapper: Any) -> list[int]:
-    """The numbers of its `parameters`, bucket after bucket."""
+    """Indices into `parameters(wrapper)`, in the order of the buckets."""
     numbers = {id(parameter): n for n, (parameter, _) in enumerate(parameters(wrapper))}
     with private(_PART):
         buckets = wrapper.reducer._get_zeros_like_grad_buckets()

@@ -50,7 +50,7 @@ def generator_id(generator: Any) -> int:
 
 
 def override(names: Sequence[str], wrapper: Callable[..., Any]) -> None:
-    """For good, have operators such as `aten::mm` call `wrapper(run, ...)`, where `run` is the original.
+    """Permanently make operators such as `aten::mm` call `wrapper(run, ...)`, where `run` is the original.
 
     If one of them cannot be overridden, none calls it.
     """

@@ -18,12 +18,12 @@ _VALID_VERSION_TAG = 1 << 19
 
 
 class Forwards:
-    """Call `poll` now and then. All but `include_compiled` belongs to one thread."""
+    """Call `poll` now and then. Only `include_compiled` may be called from another thread."""
 
     def __init__(self, torch: Any) -> None:
-        #: It rises with each `poll` that finds a sign of a forward pass since the last.
+        #: How many calls of `poll` found a sign of a forward pass since the call before.
         self.count = 0
-        #: Whether there has certainly been one.
+        #: Whether a forward pass has been confirmed.
         self.seen = False
         self._detector = _Monitoring() if hasattr(sys, "monitoring") else _TypeCache()
         self._watched: dict[type, CodeType] = {}
@@ -67,7 +67,7 @@ class _Monitoring:
         self._tool = free[0]
         self._started: dict[CodeType, int] = {}
         api.use_tool_id(self._tool, "hpdaemon")
-        # No Python function, which torch.compile would try to compile.
+        # The callback is a builtin, because torch.compile would try to compile a Python function.
         api.register_callback(self._tool, api.events.PY_START, self._started.__setitem__)
 
     def arm(self, watched: dict[type, CodeType]) -> None:
@@ -86,7 +86,7 @@ class _Monitoring:
 
 
 class _TypeCache:
-    """Before that, a class's flags tell whether an attribute of any instance has been looked up since its
+    """Before 3.12, a class's flags tell whether an attribute of any instance has been looked up since its
     lookup cache was last emptied. A call is such a look-up, and so is any other use of a module."""
 
     def arm(self, watched: dict[type, CodeType]) -> None:
@@ -94,7 +94,7 @@ class _TypeCache:
             _empty_lookup_cache(kind)
 
     def disarm(self, watched: dict[type, CodeType]) -> None:
-        """The first look-up has done that."""
+        """Nothing to do: the first look-up refills the cache."""
 
     def fired(self, watched: dict[type, CodeType]) -> bool:
         return any(kind.__flags__ & _VALID_VERSION_TAG for kind in watched)

@@ -24,7 +24,7 @@ def members() -> dict[Any, list[int]]:
 
 
 def backends(group: Any) -> dict[str, Any]:
-    """By the name under which each is recorded. "cpu:gloo,cuda:nccl" has two."""
+    """The group's backends, by their names in the flight recorder. "cpu:gloo,cuda:nccl" has two."""
     with private("ProcessGroup._get_backend"):
         found = map(group._get_backend, group._device_types)
         # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps them.
@@ -32,7 +32,7 @@ def backends(group: Any) -> dict[str, Any]:
 
 
 def calls_begun(backend: Any) -> int:
-    """How many collectives, and on some backends sends and recvs too."""
+    """The number of collectives begun. Some backends count sends and recvs too."""
     with private("Backend._get_sequence_number_for_group"):
         return int(backend._get_sequence_number_for_group())
 

@@ -1,7 +1,7 @@
 """Notice training steps in a script that does not announce them.
 
-torch's global hooks fire for every call of every optimizer. One step is one outermost call of the *leader*:
-the first optimizer to step, until another laps it. A call that GradScaler skips counts, so that ranks agree.
+torch's global hooks fire for every call of every optimizer. One step is one outermost call of the *primary*:
+the first optimizer to step, until another takes over. A call that GradScaler skips counts, so ranks agree.
 
 That needs a patch of `GradScaler.step`, without which a skipped call is not counted, and the name of a local
 variable in torch's wrapper of `step`, without which a call from within another counts too.
@@ -16,7 +16,7 @@ from typing import Any
 
 from . import Unavailable
 
-# How often another optimizer may step without the leader before it takes over. A GAN's critic stays below it.
+# How often another optimizer may step without the primary before it takes over. A GAN's critic steps less.
 STEPS_TO_TAKE_OVER = 16
 
 
@@ -24,7 +24,7 @@ class OptimizerWatch:
     def __init__(
         self, before: Callable[[Any], None], after: Callable[[], None], inexact: Callable[[Unavailable], None]
     ) -> None:
-        """`inexact` is told of each part that is missing."""
+        """`inexact` is called for each private part of torch that is missing."""
         self._inexact = inexact
         self._before = before
         self._after = after

@@ -61,7 +61,7 @@ class Counters:
 
 
 def counters(backends: Collection[str]) -> Counters:
-    """This asks no device. A backend may be missing from `unfinished`; see `_never_ran`."""
+    """Makes no call to a device. A backend may be missing from `unfinished`; see `_never_ran`."""
     completed, unfinished = 0, set()
     with private("the flight recorder's pg_status"):
         for backend, dump in _dumps(backends, entries=False):
@@ -133,7 +133,7 @@ def _correct_by_later_entries(entries: list[Entry]) -> list[Entry]:
 
 
 def _close_batch(parsed: list[Entry | None], places: list[int], closing: Entry) -> bool:
-    """Whether the closing entry is used up.
+    """Copy the state of a batch's closing entry to its calls. True if that entry should be dropped.
 
     The calls of a batch have no events, and stay "scheduled" for ever. Only the entry that follows them ends.
     For sends and recvs it is no collective, although it repeats the number of the last one.

@@ -1,4 +1,4 @@
-"""Hold a rank's connection to the store until rank 0 listens.
+"""Delay a rank's connection to the store until the store listens.
 
 If rank 0 is 20 ms late, torch's own retry sleeps for 400 to 800 ms, several times the rest of a restart.
 This patches a private function of torch. Where it is missing, a start is only slower.

@@ -1,6 +1,6 @@
 """The places at which a rank waits for others, patched so that they can be timed.
 
-Without any of these parts a wait would pass for work, so no step is timed, and no straggler is named.
+Without any of these parts a wait would count as work, so no step is timed, and no straggler is named.
 """
 
 import functools
@@ -15,7 +15,7 @@ Function = Callable[..., Any]
 
 
 def backward_queue() -> Callable[[Callable[[], None]], None]:
-    """What runs a callback at the end of the present backward pass, where DDP waits for its reductions."""
+    """The function that queues a callback for the end of this backward pass, where DDP waits."""
     with private("autograd's queue_callback"):
         queue: Function = sys.modules["torch"].autograd.Variable._execution_engine.queue_callback
         return queue
@@ -33,7 +33,7 @@ def wrap_waits(timed: Callable[[Function], Function]) -> None:
     dist: Any = sys.modules["torch"].distributed
     with private("torch.distributed._broadcast_coalesced"):
         originals = dist.Work.wait, dist._broadcast_coalesced
-    # pybind11 knows by the name that a wrapper is no subclass's override, to be called again.
+    # `wraps` keeps the name. Otherwise pybind11 takes the wrapper for an override, and calls it again.
     wrappers: list[Any] = [functools.wraps(function)(timed(function)) for function in originals]
     never_compile(*wrappers)
     for wrapper in wrappers:

@@ -1,1 +1,1 @@
-"""`hpdaemon demo`: a small job that meets a crash, a hang and a corruption, and loses nothing."""
+"""`hpdaemon demo`: a small job that recovers from a crash, a hang and a corruption."""

@@ -1,4 +1,4 @@
-"""What befalls the demo's job, and when. Each mishap strikes rank 1, in a generation of its own."""
+"""The faults that are injected into the demo's job. Each hits rank 1, in a different generation."""
 
 import os
 import signal
@@ -9,13 +9,13 @@ ROUND_EVERY = 40
 CRASH_AT, HANG_AT, CORRUPTION_AT = 50, 90, 130
 FAULTY_RANK = 1
 
-#: Set for the run that is to suffer.
+#: Set for the run that gets the faults.
 VARIABLE = "HPDAEMON_DEMO_FAULTS"
 INJECT = f"compute,rank={FAULTY_RANK},step={CORRUPTION_AT},generation=2"
 
 
 def inject(step: int) -> None:
-    """In a rank, before each step."""
+    """Called in each rank before each step."""
     if VARIABLE not in os.environ or int(os.environ["RANK"]) != FAULTY_RANK:
         return
     now = int(os.environ["TORCHELASTIC_RESTART_COUNT"]), step

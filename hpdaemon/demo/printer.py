@@ -1,4 +1,4 @@
-"""Show the demo's events as they arrive: a progress bar on a terminal, and a line for what matters."""
+"""Show the demo's events as they arrive: a progress bar on a terminal, and a line for each main event."""
 
 import sys
 import textwrap
@@ -35,7 +35,7 @@ class EventPrinter:
     def show(self, event: Event) -> None:
         name, step = event["event"], event.get("step")
         if event.get("rank") and name != "stress_fault_injected":
-            return  # rank 0 speaks for both
+            return  # both ranks send the same, so show only rank 0's
         if name == "metrics" and "loss" in event["values"]:
             loss = f"loss {float(event['values']['loss']):.2f}"
             self._bar.n = event["step"]

@@ -1,4 +1,4 @@
-"""Run real `hpdaemon` commands in a scratch folder, and hear of them only through the aggregator."""
+"""Run real `hpdaemon` commands in a scratch folder, and read their events from the aggregator."""
 
 import asyncio
 import os
@@ -22,7 +22,7 @@ class CommandRunner:
         self.client = Client(aggregator.http)
         self._folder = folder
         self._on_event = on_event
-        # Whatever the user has set up for real jobs is none of the demo's business.
+        # The user's settings for real jobs must not affect the demo.
         self._environment = scratch.machine_environment(os.environ) | {
             "HPD_NODE": NODE,
             "HPD_STATE_DIR": str(folder / "node"),

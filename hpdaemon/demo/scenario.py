@@ -57,5 +57,5 @@ async def _train(runner: CommandRunner, printer: EventPrinter, copies: Path) -> 
     await runner.hpdaemon("ctl", "release", "--reason", "The fault was injected by the demo.")
     await runner.hpdaemon(*_RUN, settings=protection)
 
-    printer.write("\n3. For comparison, the same job with no mishap and no stress round.")
+    printer.write("\n3. For comparison, the same job with no fault and no stress round.")
     await runner.hpdaemon(*_RUN, settings={"HPD_JOB": REFERENCE_JOB})

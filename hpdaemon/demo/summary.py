@@ -1,4 +1,4 @@
-"""What the aggregator knows of the demo's jobs. It fails if that is not what should have happened."""
+"""Print the demo's results from the aggregator's events, and fail if they are not the expected ones."""
 
 from collections import Counter
 from datetime import datetime

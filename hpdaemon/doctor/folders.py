@@ -55,7 +55,7 @@ def _try_existing(folder: Path) -> Path:
 
 
 def _try_folder(folder: Path) -> Path:
-    """A job makes the folder if need be, so the nearest one that exists is what counts."""
+    """A job creates the folder if it is missing, so test the nearest one that exists."""
     return _try_existing(next(path for path in (folder, *folder.parents) if os.path.lexists(path)))
 
 

@@ -21,7 +21,7 @@ OUTPUT_LINES = 80
 
 @dataclass
 class Run:
-    """What came of one process."""
+    """The exit code, output and events of one process."""
 
     name: str
     #: None if it was stopped at the deadline.
@@ -50,7 +50,7 @@ class Runner:
         return run, None
 
     async def job(self, job: Job) -> Run:
-        # A script's folder comes first on its path, where this package's modules must not be.
+        # Run a copy: a script's folder comes first on sys.path, and ours would shadow other modules.
         script = shutil.copyfile(Path(__file__).with_name("train.py"), self._folder / SCRIPT)
         folder = self._folder / job.name
         settings = job.settings | {
@@ -60,7 +60,7 @@ class Runner:
             "HPD_EVENT_LOG": str(folder / "events.jsonl"),
             "HPD_LOG_FORMAT": "console",
             "TORCH_FR_DUMP_TEMP_FILE": str(folder / "recorder-"),  # by default it is under the user's home
-            # Without one, cuBLAS need not repeat itself.
+            # cuBLAS is deterministic only if this is set.
             "CUBLAS_WORKSPACE_CONFIG": self._environment.get("CUBLAS_WORKSPACE_CONFIG", ":4096:8"),
         }
         command = [sys.executable, "-m", "hpdaemon.doctor.isolated", "run", "--standalone"]

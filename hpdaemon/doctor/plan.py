@@ -7,7 +7,7 @@ from ..settings import Settings
 
 #: The faults of the recovery job come after so many steps. All jobs' weights are compared after STEPS.
 KILL_AFTER, HANG_AFTER, STEPS = 6, 12, 18
-#: Later than STEPS, so that up to there a stress job is an unbroken run.
+#: Later than STEPS, so that a stress job's weights at STEPS are those of an undisturbed run.
 CLEAN_ROUND = STEPS + 2
 FAULTY_ROUND = 2 * CLEAN_ROUND
 
@@ -18,7 +18,7 @@ FAULTS = {"aic": "compute", "hccs": "link", "model": "transient"}
 
 @dataclass(frozen=True)
 class Machine:
-    """What the job's interpreter has and sees."""
+    """The versions and devices that the job's interpreter reports."""
 
     python: str
     hpdaemon: str | None
@@ -40,7 +40,7 @@ class Machine:
 
     @property
     def faulty_rank(self) -> int:
-        """The rank that gets every fault. Not 0 where there is another, since that is the easy guess."""
+        """The rank that gets every fault. The last, since a broken diagnosis might name 0 by default."""
         return self.ranks - 1
 
 
@@ -76,7 +76,7 @@ def jobs_for(machine: Machine) -> list[Job]:
         RECOVERY,
         machine.ranks,
         common | {"steps": STEPS, "state": not machine.missing_for_state, "faults": faults},
-        # It counts from the first step, after which a device still loads kernels and pins memory.
+        # Longer on a device, which still loads kernels and pins memory after the first step.
         {"HPD_HANG_TIMEOUT": "20" if machine.devices else "5"},
     )
     return [*stress, recovery]

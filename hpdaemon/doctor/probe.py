@@ -1,4 +1,4 @@
-"""In the job's interpreter: write what it has, and which devices it sees, to the file that is named."""
+"""Runs in the job's interpreter, and writes its versions and devices to the file in `sys.argv[1]`."""
 
 import contextlib
 import importlib

@@ -1,4 +1,4 @@
-"""What a device can report, and how bad it is."""
+"""Device faults: NVIDIA's Xids and recovery actions, and which of them are fatal."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -64,8 +64,8 @@ RECOVERIES = {
 UNKNOWN_RECOVERY = Recovery("the driver asks for a recovery that `nvidia-smi -q` names", False)
 
 RECOVERY_CHANGED = 154
-# Fatal whatever the recovery action is. The catalogue does not tie 46, 119 and 140 to it, and 143 only
-# from R575. For 155 no tie is known, and after 79 the GPU cannot answer for itself.
+# Fatal whatever the recovery action is. The catalogue gives none for 46, 119 and 140, and for 143 only
+# from R575. None is known for 155, and after 79 the GPU cannot be queried.
 ALWAYS_FATAL = frozenset({46, 79, 119, 140, 143, 155})
 
 # After NVIDIA's Xid catalogue. The advice holds where the driver gives no recovery action.

@@ -1,6 +1,6 @@
 """The child process that talks to NVML. It prints one JSON line for each reading and each fault.
 
-A thread would not do: one that is stuck in a wedged driver keeps its whole process from ending.
+A thread would not do: one that is stuck in a hung driver keeps its whole process from ending.
 """
 
 import contextlib
@@ -49,7 +49,7 @@ class _Gpu:
         self._conditions: set[str] = set()
         self._reported_at: dict[int, float] = {}
         self._action = 0  # the last recovery action that was seen
-        self._old_action: int | None = None  # that of the first reading, while it lasts
+        self._old_action: int | None = None  # the action at the first reading, until it changes
 
     def open(self) -> "_Gpu":
         with contextlib.suppress(nvml.NVMLError):  # one dead device must not hide the others
@@ -97,7 +97,7 @@ class _Gpu:
             what, action = f"reported Xid {code} ({meaning})", self._query_action()
             if action is None or (code in ALWAYS_FATAL and not _meaning(action).ends_job):
                 self._report(f"{what}; {advice}", {"xid": code}, fatal=fatal)
-            else:  # should the driver decide only after the Xid, it announces that too
+            else:  # if the driver sets an action only after the Xid, another event follows
                 self._report_action(what, {"xid": code}, action)
         elif code == RECOVERY_CHANGED:
             self.action_changed()

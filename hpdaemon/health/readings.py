@@ -1,4 +1,4 @@
-"""The daemon's side: take the readings in turn, and never wait on a disk or a driver."""
+"""Collect host and GPU readings in the daemon, without blocking its event loop on a disk or a driver."""
 
 import asyncio
 import contextlib
@@ -121,7 +121,7 @@ async def _follow_child(
 def _parsed(line: bytes) -> Any:
     try:
         return json.loads(line)
-    except ValueError:  # the library's own output
+    except ValueError:  # a line that NVML itself printed
         return None
 
 

@@ -44,7 +44,7 @@ class Accuracy(Mean):
         return a > b or (math.isnan(b) and not math.isnan(a))
 
     def _score(self, shard: LocalShard) -> tuple[torch.Tensor, torch.Tensor]:
-        """How many of the piece's labels were hit, and how many count."""
+        """The number of correct predictions in the shard, and of labels that are not ignored."""
         self._mirror = shard.mirror
         labels = shard.labels
         counted = torch.ones_like(labels) if self.ignore_index is None else labels != self.ignore_index

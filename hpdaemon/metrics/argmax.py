@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
-_MIN_KEY = torch.iinfo(torch.int64).min  # loses to every offer
+_MIN_KEY = torch.iinfo(torch.int64).min  # smaller than any real key
 _POSITIONS = 2**32
 _NUMPY_MIN_CLASSES = 512
 
@@ -14,9 +14,9 @@ _NUMPY_MIN_CLASSES = 512
 def argmax(logits: torch.Tensor, groups: Sequence[dist.ProcessGroup]) -> torch.Tensor:
     """The global index of each row's greatest logit, on every rank of `groups`.
 
-    Each rank offers one int64 a row: the order of its maximum in the upper half, and that maximum's inverted
-    place in the lower. The greatest offer is thus the greatest value and, among equals, the first.
-    A place is (shard, index in the shard), which sorts as the global index does and needs no knowledge of
+    Each rank makes one int64 key per row: its maximum's order in the upper half, and that maximum's inverted
+    position in the lower. The greatest key is thus the greatest value and, among equals, the first.
+    A position is (shard, index in the shard), which sorts as the global index does and needs no knowledge of
     the other shards. Their widths, which turn it into that index, travel in the same reduction.
     """
     if not groups:

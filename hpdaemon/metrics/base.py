@@ -1,4 +1,4 @@
-"""The interface of a metric, and how any metric gets what was read from it to `hpdaemon.report`."""
+"""The base class of metrics. It passes the values that their getters return to `hpdaemon.report`."""
 
 import contextlib
 import copy
@@ -31,7 +31,7 @@ class Metric(ABC):
         self.epoch_only = epoch_only or self.epoch_only
 
     def __init_subclass__(cls, **options: Any) -> None:
-        # The getters are the subclass's own, so this is the one place from which a read can be seen.
+        # Wrap each getter that the subclass defines, so that its result can be reported.
         super().__init_subclass__(**options)
         for name in ("get_last_step_value", "get_accumulated_value"):
             getter = getattr(cls, name)
@@ -105,7 +105,7 @@ class Metric(ABC):
             report({self._reads.name: ratio})
 
     def _direction(self) -> str | None:
-        """What the aggregator, which cannot call `is_better`, needs to know of it."""
+        """Whether "lower" or "higher" is better, for the aggregator, which cannot call `is_better`."""
         with contextlib.suppress(Exception):  # the script did not ask for these calls, so none may stop it
             if all(self.is_better(low, high) for low, high in pairwise(_PROBES)):
                 return "lower"

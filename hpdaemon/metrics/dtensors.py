@@ -1,4 +1,4 @@
-"""What a DTensor's placements say about the piece that this rank holds."""
+"""Find this rank's shard of a DTensor of logits, and the labels that go with it."""
 
 import sys
 from typing import TYPE_CHECKING, NamedTuple, TypeGuard

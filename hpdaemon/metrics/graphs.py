@@ -7,7 +7,7 @@ from ..runtime.devices import capturing
 
 
 def update_is_captured() -> bool:
-    """Whether to leave this update out, which is said once."""
+    """Whether to skip this update. The first skip emits `feature_off`."""
     if torch.compiler.is_compiling() or not capturing():
         return False
     loss = "Metrics leave out updates that are made during the capture of a CUDA graph"

@@ -18,7 +18,7 @@ def is_group(value: object) -> bool:
 
 
 def process_groups(given: Groups) -> list[dist.ProcessGroup]:
-    """The groups that have anyone to talk to, outermost first."""
+    """The groups with more than one rank, outermost first."""
     if given is None:
         return []
     if isinstance(given, dist.ProcessGroup):
@@ -33,7 +33,7 @@ def process_groups(given: Groups) -> list[dist.ProcessGroup]:
 
 
 def check_grid(groups: Sequence[dist.ProcessGroup]) -> None:
-    """The axes of a grid meet in this rank alone. Groups that share more would count rows twice."""
+    """Refuse groups that share any rank but this one, since they would count rows twice."""
     seen: dict[int, list[int]] = {}
     for group in groups:
         ranks = dist.get_process_group_ranks(group)

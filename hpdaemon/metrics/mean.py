@@ -93,7 +93,7 @@ class Mean(Metric):
         series = self._series.pop(name, None) or _Series(self._accumulated)
         part = series.unreported + series.reported if series.step == step else series.unreported
         self._series[name] = _Series(_Tally(), step, part)
-        if len(self._series) > MAX_NAMES:  # names made up as it goes must not slow `update` down
+        if len(self._series) > MAX_NAMES:  # a script that keeps making new names must not slow `update`
             del self._series[next(iter(self._series))]
         if self._mirror:
             part = _Tally()

@@ -67,7 +67,7 @@ class ShardedAccuracy(Accuracy):
             )
         own = (first + torch.arange(len(logits), device=logits.device)).clamp(max=len(labels) - 1)
         hit, counted = self._score(LocalShard(logits, labels[own], self._class_groups, self._mirror))
-        if not logits.is_cpu:  # looking now would wait for the device: spoil the figure, and tell at the read
+        if not logits.is_cpu:  # checking now would wait for the device: report NaN, and raise at the read
             fits, sizes = rows == expected, torch.stack([rows, expected])
             hit = torch.where(fits, hit, math.nan)
             self._unchecked = sizes if self._unchecked is None else torch.where(fits, self._unchecked, sizes)

@@ -1,6 +1,6 @@
-"""Read NCCL and RCCL logs: what a job communicated, and which rank broke step. Standard library only.
+"""Read NCCL and RCCL logs: what a job communicated, and which rank diverged. Standard library only.
 
-A log's way: `sources` (lines), `records` (their grammar), `members` (who wrote each), `log` (the pass that
+The stages: `sources` (lines), `records` (parsing), `members` (which rank wrote each), `log` (the pass that
 counts them). From there, `commands` and `summary`, or `traces`, `comparison` and `sequences`.
 """
 

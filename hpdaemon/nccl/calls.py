@@ -68,7 +68,7 @@ class Call(NamedTuple):
         return text
 
 
-# Stands in a rank's history where a record is lost or unreadable. Later calls have no known position.
+# Marks a lost or unreadable record in a rank's history. Later calls have no known position.
 LOST = Call("lost", 0, "int8")
 
 

@@ -127,7 +127,7 @@ def _spans_nodes(members: list[Member], nranks: int, gpus_per_node: int) -> bool
 
 
 def _count(communicator: Communicator, receives: set[int]) -> dict[int, int]:
-    """Every rank logs each call, and any rank may be missing from the log or have lost a record."""
+    """Calls per command: the largest count of any rank, since some may be missing or have lost records."""
     largest: dict[int, int] = {}
     total: dict[int, int] = {}
     for counts, times in _distinct_counts(communicator.members):

@@ -17,7 +17,7 @@ NO_CALLS = "the logs hold no collective calls; run the job with NCCL_DEBUG=INFO 
 
 class _Group(NamedTuple):
     traces: list[Trace]
-    certain: bool  # that they belong to one communicator
+    certain: bool  # whether they are known to belong to one communicator
 
 
 def compare(traces: Iterable[Trace]) -> Diagnosis:
@@ -113,10 +113,10 @@ def _groups(traces: list[Trace]) -> Iterator[_Group]:
 
 
 def _clear_blocked_ranks(found: list[Disagreement], groups: list[_Group]) -> list[Disagreement]:
-    """A rank that waits on one communicator falls behind on the others, through no fault of its own."""
+    """Do not blame a rank that is behind on one communicator because it is blocked on another."""
     marked = _mark_blocked(found, found, groups)
     if all(each.doubt for each in marked):
-        # They wait for each other. Then only a majority has the right to be waited for.
+        # They all wait for each other. Count only the waits of a majority, and those in a mismatch.
         marked = _mark_blocked(
             found, [each for each in found if not each.doubt or each.kind == "mismatch"], groups
         )

@@ -1,4 +1,4 @@
-"""What the comparison takes and gives, and how its result reads."""
+"""The inputs and results of the comparison, and their text and JSON forms."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass

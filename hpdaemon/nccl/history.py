@@ -34,7 +34,7 @@ class History:
         self._numbers = _Numbers()
         self._op_counts = _Numbers()
         self.lost = False
-        self.latest = 0  # where its last call stands in the log
+        self.latest = 0  # the line number of its last call
 
     @property
     def op_counts(self) -> Iterable[int]:

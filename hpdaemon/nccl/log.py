@@ -60,7 +60,7 @@ class Log:
         self._numbers: dict[tuple[Call, int], int] = {}
         self._skipped: dict[str, Skipped] = {}
         self._no_command: dict[int, str] = {}
-        # The text of clean lines, already understood.
+        # Parsed parts of clean lines, by their text.
         self._number_cache: dict[str, int] = {}
         self._member_cache: dict[_MemberKey, Member] = {}
         # The state of the file being read.
@@ -145,7 +145,7 @@ class Log:
             del self._order[:]
 
     def _cache_member(self, key: _MemberKey, record: records.Record, member: Member) -> None:
-        """Remember whose lines start like this one: with its whole prefix, the end of it, or none."""
+        """Cache the member under three keys: the whole prefix, its last two words, and the bare header."""
         prefix = key[0]
         words = prefix[prefix.rfind(" ", 0, -5) + 1 :]
         if not (record.header and member.header) or len(prefix) > _HEADER or "opCount" in prefix:
@@ -156,7 +156,7 @@ class Log:
                 _remember(self._member_cache, (text, *key[1:]), member)
 
     def _behind_prefix(self, key: _MemberKey) -> Member | None:
-        """The member of a header that a changing prefix touches, as a timestamp and a tab do."""
+        """Look the member up when no space separates its header from a prefix, such as a timestamp."""
         header = records.CLEAN_HEADER.search(key[0][-_HEADER:])
         return self._member_cache.get((header[0], *key[1:])) if header else None
 

@@ -1,4 +1,4 @@
-"""Who wrote a record. A member is one rank of one communicator, from its init line to its destroy line."""
+"""Which rank wrote a record. A member is one rank of one communicator, from its init to its destroy line."""
 
 import re
 from collections import Counter, defaultdict
@@ -52,7 +52,7 @@ class MemberTable:
         ]
 
     def is_spliced(self, header: Header, comm: str, nranks: int, torn: bool) -> bool:
-        """Whether a record's header and pointer are of two ranks. In a `torn` file, one sign will do."""
+        """Whether a record's header and pointer are of two ranks. If `torn`, either sign is enough."""
         if self.candidates(header, comm, nranks):
             return False
         siblings = self._initialised.get((header.pid, nranks), ())
@@ -65,7 +65,7 @@ class MemberTable:
     def writer(
         self, header: Header | None, comm: str, nranks: int, rank: int | None, from_start: bool
     ) -> Member:
-        """The member that a record counts for: a nameless one, if several could have written it."""
+        """The member that wrote a record. If several could have, one with no header stands for them."""
         found = self.candidates(header, comm, nranks, rank)
         if len(found) > 1:
             found = [member for member in found if member.header is None]
@@ -163,7 +163,7 @@ class MemberTable:
 
 
 def _same_process(known: Header | None, seen: Header | None) -> bool:
-    """Output with no newline glues itself to the front of a host's name, and a cut takes that front away."""
+    """Hosts are compared by suffix: other output may be joined to a name's front, or the front cut off."""
     if known is None or seen is None:
         return True
     if known.pid != seen.pid:

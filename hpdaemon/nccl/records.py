@@ -148,7 +148,7 @@ class _Unfinished(NamedTuple):
 
 
 class Scanner:
-    """Reads the lines of one file. Only neighbours are ever joined, so it may be spared the clean lines.
+    """Reads the lines of one file. It joins only adjacent lines, so the caller may skip clean ones.
 
     But while it is `waiting` it needs the next line, to report a cut record before any that follows.
     """

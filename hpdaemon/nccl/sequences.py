@@ -62,7 +62,7 @@ def collectives(traces: list[Trace]) -> Disagreement | None:
 
 
 def _doubt_of_mismatch(most: int, runner_up: int, odd: int, unseen: int) -> str | None:
-    # Either no vote of the unseen ranks could change the result, or one rank stands alone against several.
+    # Either the ranks missing from the log cannot change the majority, or one rank differs from 3 or more.
     if most > runner_up + unseen or (odd == 1 and most >= 3):
         return None
     if most == runner_up:
@@ -172,7 +172,7 @@ def _unmatched(
 
 
 def _by_rank(traces: list[Trace], peers: set[tuple[Trace, int]]) -> dict[int, Trace]:
-    """The traces by rank. Of two ranks that only name each other, each is the one that the other names."""
+    """The traces by rank. With two ranks and no init lines, each one's rank is the other's peer."""
     by_rank = {trace.rank: trace for trace in traces if trace.rank is not None}
     inferred = {1 - peer: trace for trace, peer in peers}
     if not by_rank and traces[0].nranks == len(peers) == len(set(inferred.values())) == 2:

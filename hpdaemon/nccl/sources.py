@@ -26,7 +26,7 @@ _COMPRESSED: dict[bytes, Callable[[IO[bytes]], Any]] = {
 }
 _ARCHIVES = {b"PK\x03\x04": "zip", b"\x28\xb5\x2f\xfd": "zstd", b"7z\xbc\xaf": "7z"}
 _COLOUR = r"\[[0-9;]{0,40}[mK]"
-# What terminals, JSON, Markdown and web pages do to a line, each under a character that is quick to look for.
+# What terminals, JSON, Markdown and web pages do to a line, each with a character to test for first.
 _DECORATIONS = (
     ("\x1b", re.compile(r"\x1b(?:\[[0-9;?]{0,40}[A-Za-z]|\(B)"), ""),
     ("\ufffd", re.compile(f"\ufffd{_COLOUR}"), ""),
@@ -150,7 +150,7 @@ def _read(source: Source, progress: Callable[[int], object]) -> Iterator[bytes]:
 
 
 class _CountingReader(io.RawIOBase):
-    """Counts the bytes of the file itself, which is what its size is known in."""
+    """Counts the bytes before decompression, so that progress can be compared with the file's size."""
 
     def __init__(self, file: io.BufferedReader, source: Source, progress: Callable[[int], object]) -> None:
         self._file, self._source, self._progress = file, source, progress

@@ -1,4 +1,4 @@
-"""From a log that kept its histories to the comparison."""
+"""Turn a `Log` with histories into traces, and compare them."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""When nothing fits: what comes closest, and which single change would do."""
+"""When nothing fits: what comes closest, and which single change would make it fit."""
 
 import dataclasses
 from collections import Counter
@@ -66,7 +66,7 @@ def _keys_to_drop(config: NormalizedConfig) -> list[str]:
                 if has_plan(read_problem(relaxed, Report())):
                     changes.append(f"remove {name}.{key}")
             except InvalidPlan:
-                continue  # another key leans on this one
+                continue  # another key depends on this one
     return changes
 
 

@@ -29,12 +29,12 @@ class Constants:
     matmul_traffic_exposed: float = 0.585
     # How many times more bytes unfused norms, rotary embeddings and gates move than fused ones.
     eager_traffic: float = 2.72
-    # Hidden communication still takes processors and bandwidth: this share of it shows.
+    # Overlapped communication still takes SMs and bandwidth: this share of its time adds to the step.
     overlap_cost: float = 0.329
 
     # Microseconds.
     launch_us: float = 42.3  # of host time for one kernel, through Python and autograd
-    collective_us: float = 20.4  # for ranks to meet
+    collective_us: float = 20.4  # the fixed latency of a collective
     hop_us: float = 6.32  # for each step of a collective that leaves the node
 
     def sustained(self, device: Device) -> float:

@@ -1,4 +1,4 @@
-"""The kinds of value that a plan file holds, and the reading of one section against a table of them."""
+"""Parsers for the values in a plan file, and the check of one section against a table of parsers."""
 
 import numbers
 import re
@@ -10,7 +10,7 @@ from ..errors import did_you_mean
 from ..protocol.events import shorten
 from .config import SECTIONS, InvalidPlan, ValidationError
 
-# Gives the value in its one form, or raises ValueError with the rest of a sentence about it.
+# Returns the normalized value, or raises ValueError with a message that follows the value in a sentence.
 Parser = Callable[[Any], Any]
 
 MAX_DEVICES = 2**20
@@ -25,7 +25,7 @@ class Report:
 
     def __init__(self) -> None:
         self.problems: list[ValidationError] = []
-        self.section_of_key: Mapping[str, str] = {}  # the section of each key, for one that stands in another
+        self.section_of_key: Mapping[str, str] = {}  # for the hint about a key in the wrong section
 
     def error(self, path: str, message: str) -> None:
         self.problems.append(ValidationError(path, message, "error"))
@@ -43,7 +43,7 @@ class Report:
     def section(
         self, path: str, given: Any, kinds: Mapping[str, Parser], required: Iterable[str] = ()
     ) -> dict[str, Any]:
-        """The good values of `given`. A null counts as absent."""
+        """The valid values of `given`. A null counts as absent."""
         given = {} if given is None else given
         if not isinstance(given, Mapping):
             self.error(path, f"{shown(given)} should be a table of keys and values.")
@@ -66,7 +66,7 @@ class Report:
         return values
 
     def unknown(self, prefix: str, key: object, known: Iterable[str]) -> None:
-        """A near miss is an error: to plan without the value that was meant would mislead."""
+        """A likely typo is an error, because a plan made without the intended value would mislead."""
         name = key[:80] if isinstance(key, str) else shown(key)
         if name in self.section_of_key and prefix.rstrip(".") in ("", *SECTIONS):
             self.error(prefix + name, f"belongs in {self.section_of_key[name]}.")

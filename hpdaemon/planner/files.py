@@ -25,7 +25,7 @@ else:
 MAX_BYTES = 256 * 1024
 MAX_ALIASES = 24  # each can double the size of what a YAML file stands for
 
-# What usually lies behind a parser's terse complaint.
+# Common causes of a syntax error: a pattern, and the hint to add to the parser's message.
 _HINTS: tuple[tuple[str, str], ...] = (
     ("[\u2018\u2019\u201c\u201d]", "It has curly quotes, where straight ones may be meant."),
     ("^```", "Remove the Markdown fence."),

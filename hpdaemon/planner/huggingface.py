@@ -49,7 +49,7 @@ def is_huggingface(spec: Mapping[Any, Any]) -> bool:
 
 
 def translate(spec: Mapping[Any, Any], known: Collection[str], report: Report) -> dict[Any, Any]:
-    """`spec` with its family's defaults, and without the dozens of keys that do not bear on cost."""
+    """`spec` with its family's defaults, and without the dozens of keys that do not affect cost."""
     if isinstance(inner := spec.get("text_config"), Mapping):
         report.warn("model_spec.text_config", "only the language model is planned for.")
         spec = {**spec, **inner}

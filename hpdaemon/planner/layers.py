@@ -22,7 +22,7 @@ _ATTENTION_TILE = 128
 
 
 class TimeByCause(NamedTuple):
-    """Seconds by cause. Of communication, only what nothing hides."""
+    """Seconds by cause. Communication counts only where computation does not overlap it."""
 
     compute: float = 0.0
     memory_traffic: float = 0.0

@@ -38,7 +38,7 @@ def _stage_memory(work: Workload, strategy: Strategy, stage: Stage) -> Memory:
 
     weights = weight * held
     if zero == 3:
-        # The ends stay gathered, beside the layer at work and the one being fetched. The shard itself is
+        # Gathered: the embedding, the head, the running layer and the prefetched one. The shard itself is
         # the optimizer's fp32 copy, where there is one.
         gathered = sum(block.common for block in ends) + 2 * one_layer
         weights = weight * min(held, gathered + owned * (weight == 4))
@@ -82,7 +82,7 @@ def _in_flight(work: Workload, strategy: Strategy, rank: int) -> float:
 
 
 def _activations(work: Workload, strategy: Strategy, stage: Stage) -> tuple[float, float]:
-    """Bytes for each token: what waits for backward, and what one layer's backward needs on top."""
+    """Bytes for each token: those saved for backward, and the extra that one layer's backward needs."""
     kept = working = 0.0
     for count, moe in ((stage.dense, False), (stage.moe, True)):
         if count:

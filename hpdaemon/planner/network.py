@@ -39,7 +39,7 @@ class Group:
         return 2 * self.gather(size)
 
     def all_to_all(self, size: float) -> float:
-        """Each rank deals out `size` bytes evenly. Both kinds of link work at once."""
+        """Each rank sends `size` bytes, split evenly. Both kinds of link work at once."""
         if self.size == 1:
             return 0.0
         near = size * (self.local - 1) / self.size / self.intra

@@ -1,4 +1,4 @@
-"""A whole plan file, checked, as the question that the search answers."""
+"""Check a whole plan file, and turn it into the `Problem` that the search solves."""
 
 import statistics
 from collections.abc import Mapping
@@ -112,7 +112,7 @@ class Problem:
     num_nodes: int
     memory_limit_gib: float
     headroom: float
-    stated: Mapping[str, Any]  # the fields of a strategy that the file settles
+    stated: Mapping[str, Any]  # the fields of a strategy that the file fixes
     degrees: Mapping[str, tuple[int, ...]]  # candidates that suit the model; for dp, none means any
     micro_batch_sizes: tuple[int, ...]  # none means any
     micro_batch_num: int | None
@@ -196,7 +196,7 @@ def read_problem(config: NormalizedConfig, report: Report, *, sized: bool = Fals
 def read_strategy(
     path: str, given: Any, stated: Mapping[str, Any], sizes: Mapping[str, Any], report: Report
 ) -> Strategy:
-    """A strategy that someone ran or means to. What it leaves out comes from the plan file."""
+    """A strategy that the user gave. What it leaves out comes from the plan file."""
     own = report.section(path, given, _STRATEGY)
     values = {**stated, **{key: value for key, value in own.items() if key in Strategy._fields}}
     if values.get("sharding") in ("zero2", "zero3"):

@@ -49,7 +49,7 @@ MODEL_KEYS: dict[str, Parser] = {
     **dict.fromkeys(("qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"), _WIDTH_OR_NONE),
     "capacity_factor": number(0.01, 100),
     "routed_scaling_factor": number(0, 10**6),
-    # These bear on the strategy.
+    # These affect the strategy.
     "local_batch_size": integer(1, MAX_BATCH),
     "optimizer_weight_shard_size": integer(-1, MAX_DEVICES),
     **dict.fromkeys(("use_flash_attention", "use_seq_parallel"), flag),
@@ -79,7 +79,7 @@ _BEST_MATMUL_SHARE = 0.8  # as on an H100, for a device whose best matmul nobody
 
 
 def read_model_spec(given: Any, report: Report) -> dict[str, Any]:
-    """The good values under our own names. Their relations are checked too, as far as they are there."""
+    """The valid values, under our own key names. Those that are present are checked against each other."""
     if isinstance(given, Mapping) and len(given) <= MAX_KEYS:
         given = _with_hf_config(given, report) if "hf_config" in given else _translated(given, report)
     spec: dict[str, Any] = {}

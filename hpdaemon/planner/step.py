@@ -90,7 +90,7 @@ def _finish(work: Workload, strategy: Strategy, stage: Stage, micro_batch: float
             whole += block.copies * size
             owned += block.copies * size / shards.size
             if block is held[0]:
-                tail += one_scatter + one_reduce  # the last gradient made has nothing to hide behind
+                tail += one_scatter + one_reduce  # no computation is left to overlap the last gradient
 
     forward, backward = micro_batch / 3, micro_batch * 2 / 3
     if not strategy.overlaps_dp:

@@ -30,7 +30,7 @@ class Workload:
 
 
 class Strategy(NamedTuple):
-    """Ranks are numbered with tp fastest, then cp, dp and pp. `ep` is carved out of dp."""
+    """Ranks are numbered with tp fastest, then cp, dp and pp. `ep` is a factor of dp."""
 
     dp: int = 1
     tp: int = 1
@@ -75,7 +75,7 @@ class Strategy(NamedTuple):
 
     @property
     def overlaps_dp(self) -> bool:
-        """DDP and FSDP overlap by themselves. ZeRO-1 must be asked, and is by those who overlap tp."""
+        """DDP and FSDP overlap by themselves. For ZeRO-1 it is optional, and follows `tp_overlap`."""
         if self.dp_overlap is None:
             return self.zero != 1 or self.tp_overlap
         return self.dp_overlap

@@ -9,7 +9,9 @@ MAX_BYTES = 2**20
 
 _NO_ASSIGNMENT = "this is not NAME=value, so systemd drops it."
 # systemd ends a line at CR and at LF, so CRLF is a line and an empty one.
-_IDLE = re.compile(r"[ \t\r\n]+|[#;](?:[^\\\r\n]|\\[^\n])*(?P<continued>\\\n(?=[ \t]*[^\s#;]))?\\?")
+_BLANK_OR_COMMENT = re.compile(
+    r"[ \t\r\n]+|[#;](?:[^\\\r\n]|\\[^\n])*(?P<continued>\\\n(?=[ \t]*[^\s#;]))?\\?"
+)
 _PIECE = r"""[ \t]*(?:"((?:[^"\\]|\\.)*)"|'([^']*)')"""
 _ASSIGNMENT = re.compile(
     rf"(?P<name>[^=\r\n]*)=(?P<quoted>(?:{_PIECE})*)(?P<bare>(?:[^\\\r\n]|\\.|\\\Z)*)", re.DOTALL
@@ -45,7 +47,7 @@ def _parse(text: str, path: Path) -> dict[str, str]:
     at = 0
     try:
         while at < len(text):
-            if match := _IDLE.match(text, at):
+            if match := _BLANK_OR_COMMENT.match(text, at):
                 if match["continued"]:
                     raise ValueError(
                         "before version 254, systemd continues a comment that ends in a backslash."

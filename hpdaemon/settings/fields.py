@@ -1,4 +1,4 @@
-"""The kinds of value that settings hold, read as people write them."""
+"""The types of settings, and their parsers: durations, sizes, addresses, names and lists."""
 
 import math
 import re

@@ -51,7 +51,7 @@ class StressSettings(BaseModel):
     health_interval: Duration = Field(10.0, description="Time between device and host readings; 0 is off")
 
     def stress_options(self) -> dict[str, Any]:
-        """What a rank or a node's round needs of these, as JSON can hold it."""
+        """The settings that a stress round needs, in a form that can be sent as JSON."""
         return {
             "op": {
                 "detection_interval": self.stress_interval,

@@ -44,7 +44,7 @@ def _parse_url(url: str) -> BrokerUrl:
 
 
 def _read_secret(path: Path) -> str:
-    """The one line in a file, however an editor saved it."""
+    """The file's single line, without the spaces around it."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_SECRET_BYTES + 1)
@@ -91,21 +91,21 @@ class TelemetrySettings(BaseModel):
     mqtt_password: SecretStr | None = Field(None, description="The password for the broker")
     mqtt_password_file: SecretFile | None = Field(None, description="A file that holds that password")
     mqtt_ca_file: File | None = Field(
-        None, description="Who vouches for the broker; the system's CAs if unset"
+        None, description="The CA of the broker's certificate; the system's if unset"
     )
     mqtt_cert_file: File | None = Field(None, description="A client certificate for the broker")
     mqtt_key_file: File | None = Field(None, description="Its key, if not in the same file")
     heartbeat_interval: Duration = Field(10.0, ge=0.1, le=3600, description="Time between status messages")
-    spool_size: Size = Field(256 * 2**20, description="Most that one daemon keeps for the aggregator")
+    spool_size: Size = Field(256 * 2**20, description="Size limit of one daemon's spool")
     http_addr: HostPort = Field(Address("127.0.0.1", 8321), description="The aggregator's address")
     http_token: SecretStr | None = Field(None, description="The token that the API and /metrics ask for")
     http_token_file: SecretFile | None = Field(None, description="A file that holds that token")
     http_allow_anonymous: bool = Field(False, description="Serve beyond loopback with no token")
     http_hosts: Words = Field((), description="Host names that a proxy sends to a loopback aggregator")
     retention_age: Duration = Field(
-        30 * 86400.0, description="How long the aggregator keeps events; 0 is ever"
+        30 * 86400.0, description="How long the aggregator keeps events; 0 is for ever"
     )
-    retention_size: Size = Field(10 * 2**30, description="Most that the aggregator's database holds")
+    retention_size: Size = Field(10 * 2**30, description="Size limit of the aggregator's database")
 
     @field_validator("mqtt_url")
     @classmethod
@@ -161,7 +161,7 @@ class TelemetrySettings(BaseModel):
         return f"{url[: match.start('password')]}{MASK}{url[match.end('password') :]}"
 
     def secret_values(self) -> list[str]:
-        """Every spelling of these settings' secrets, longest first."""
+        """The broker's password, as written and URL-decoded, and the token. Longest first."""
         match = _URL.fullmatch(self.mqtt_url.get_secret_value()) if self.mqtt_url else None
         found = {match and match["password"]}
         for read in (self.broker_password, self.token):

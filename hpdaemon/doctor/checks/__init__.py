@@ -1,4 +1,4 @@
-"""From the events of doctor's jobs to its rows. No I/O. A row passes only on what the events show."""
+"""Turn the events of doctor's jobs into its rows. No I/O. A row passes only if the events prove it."""
 
 from collections.abc import Callable
 from functools import partial

@@ -62,6 +62,6 @@ def _require_full_run(runs: Runs) -> None:
 
 
 def _readings(runs: Runs) -> dict[str, float]:
-    """The latest of each."""
+    """The latest value of each host and device metric."""
     readings = (event["values"] for event in all_events(runs, "metrics") if "rank" not in event)
     return {name: number(value) or 0.0 for values in readings for name, value in values.items()}

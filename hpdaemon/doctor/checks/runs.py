@@ -1,4 +1,4 @@
-"""Find events in the jobs' runs, for the rows that are judged on them."""
+"""Helpers with which the checks find events in the jobs' runs."""
 
 from collections.abc import Mapping, Sequence
 
@@ -14,7 +14,7 @@ SLOW = "If the machine is only slow or busy, raise --timeout."
 
 
 class NoEvidence(Exception):
-    """The events that a row is judged on are missing."""
+    """The events that a check needs are missing."""
 
     def __init__(self, result: Result) -> None:
         self.result = result
@@ -27,7 +27,7 @@ def require_run(runs: Runs, name: str) -> Run:
 
 
 def require_events(run: Run, what: str, event: str, **fields: object) -> list[Event]:
-    """Those events. Without any, the row is untried if the job broke, and fails if it did not."""
+    """The matching events. With none, the row is `untried` if the job failed, and `fail` otherwise."""
     if events := run.events(event, **fields):
         return events
     if run.exit_code == 0:
@@ -47,7 +47,7 @@ def from_every_rank(machine: Machine, events: Sequence[Event]) -> bool:
 def describe_exit(run: Run) -> str:
     if run.exit_code is None:
         return f"had not ended after {run.seconds:.0f} s, and was stopped."
-    if faults := run.events("node_quarantined"):  # in its scratch state alone
+    if faults := run.events("node_quarantined"):  # only in doctor's scratch state folder
         return f"was ended by a device fault: {faults[0]['reason']}"
     summaries = [event.get("summary") for event in run.events("incident")] or run.output
     return f"exited with {run.exit_code}" + (f": {summaries[-1]}" if summaries else ".")

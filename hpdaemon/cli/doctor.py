@@ -13,7 +13,7 @@ from ..protocol.events import printable
 from .arguments import Parser
 from .given import job_python, settings_with, timeout_s
 from .interrupts import interruptible
-from .output import print_line, table
+from .output import print_line, table, writing_stdout
 
 OUTPUT_LINES = 15
 
@@ -33,11 +33,12 @@ def main(argv: list[str]) -> int:
 
     async def run() -> int:
         report = await run_suite(in_force, python, deadline_s, _show_progress)
-        if arguments.json:
-            print(json.dumps(report, indent=2))
-        else:
-            for line in _lines(report):
-                print_line(line)
+        with writing_stdout():
+            if arguments.json:
+                print(json.dumps(report, indent=2))
+            else:
+                for line in _lines(report):
+                    print_line(line)
         return 0 if report["ok"] else 1
 
     return asyncio.run(interruptible(run()))

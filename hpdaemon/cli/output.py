@@ -1,8 +1,11 @@
 """Text for the terminal."""
 
+import contextlib
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+from ..errors import CommandError
 from ..protocol.events import printable
 
 
@@ -14,3 +17,17 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 def print_line(line: str) -> None:
     """With control characters, and those that the locale lacks, escaped."""
     print(printable(line).encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+
+
+@contextlib.contextmanager
+def writing_stdout() -> Iterator[None]:
+    """For code that only prints. A failed write, as to a full disk, becomes a CommandError."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        raise  # `| head` is no error, and `cli.main` exits quietly
+    except OSError as error:
+        # Python flushes stdout once more as it exits, and would fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise CommandError(f"Standard output cannot be written: {error.strerror}.") from None

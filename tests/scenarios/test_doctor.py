@@ -238,3 +238,11 @@ def test_bad_settings_exit_2(daemons, variable):
     doctor = daemons.start([*DOCTOR, "--json"], **{variable: "nonsense"})
     assert doctor.wait() == 2
     assert variable in doctor.stderr
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_a_full_disk_under_stdout_gives_one_line(daemons, flags):
+    with open("/dev/full", "wb") as full:
+        doctor = daemons.start([*DOCTOR, *flags], stdout=full, PYTHON_EXEC="false", PYTHONUNBUFFERED="")
+    assert doctor.wait() == 1
+    assert doctor.stderr == "hpdaemon: Standard output cannot be written: No space left on device.\n"

@@ -49,11 +49,10 @@ async def started(
     try:
         yield child
     finally:
-        if child.returncode is None:
-            processes.send([-child.pid], signal.SIGKILL)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(REAP_S):
-                    await child.wait()
+        processes.send([-child.pid], signal.SIGKILL)  # its group, which may outlast it
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(REAP_S):
+                await child.wait()
 
 
 async def run(python: str, module: str, *arguments: str, timeout_s: float | None, text: str = "") -> Finished:

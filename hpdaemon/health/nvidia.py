@@ -6,7 +6,6 @@ A thread would not do: one that is stuck in a hung driver keeps its whole proces
 import contextlib
 import ctypes
 import dataclasses
-import os
 import sys
 import threading
 import time
@@ -210,7 +209,6 @@ def _recovery(handle: Any) -> dict[str, float]:
 
 def main() -> None:
     """The argument is the time between readings, or `processes` to list those once."""
-    threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
         nvml.nvmlInit()
         gpus: list[_Gpu] = []
@@ -273,8 +271,3 @@ def _address(handle: Any) -> int | None:
 
 def _send(**message: object) -> None:
     print(encode(message), flush=True)
-
-
-def _end_with_parent() -> None:
-    os.read(0, 1)
-    os._exit(0)

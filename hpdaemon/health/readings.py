@@ -5,13 +5,12 @@ import contextlib
 import json
 import sys
 import threading
-from asyncio.subprocess import DEVNULL, PIPE
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .. import bootstrap
+from .. import children
 from .fault import DeviceFault
 
 if TYPE_CHECKING:
@@ -20,7 +19,6 @@ if TYPE_CHECKING:
 #: A driver that is this much later than a reading was due is reported as not answering.
 SILENCE_S = 60.0
 RETRY_S = 60.0
-REAP_S = 1.0
 
 OnMetrics = Callable[[dict[str, float]], None]
 OnFault = Callable[[DeviceFault], None]
@@ -29,7 +27,8 @@ OnFault = Callable[[DeviceFault], None]
 async def watch(settings: "Settings", on_metrics: OnMetrics, on_fault: OnFault, *, gpus: bool = True) -> None:
     """Run until cancelled. Both callbacks are called on the loop, with faults as soon as they are known.
 
-    Without `gpus`, only the host is read, and NVML is not opened.
+    Without `gpus`, only the host is read, and NVML is not opened. An error in a reading or in a callback
+    ends all readings, and is raised in an ExceptionGroup.
     """
     interval = settings.health_interval
     if not interval:
@@ -56,13 +55,21 @@ async def _watch_host(state_dir: Path, interval: float, on_metrics: OnMetrics) -
         reading: Future[dict[str, float]] = Future()
         reading.set_running_or_notify_cancel()
         # Not an executor's thread, which is joined at exit: the disk may be a dead NFS mount.
-        threading.Thread(target=_read_host, args=(state_dir, reading), name="health", daemon=True).start()
+        threading.Thread(target=_read_into, args=(state_dir, reading), name="health", daemon=True).start()
         if values := await asyncio.wrap_future(reading):
             on_metrics(values)
         await asyncio.sleep(interval)
 
 
-def _read_host(state_dir: Path, reading: Future[dict[str, float]]) -> None:
+def _read_into(state_dir: Path, reading: Future[dict[str, float]]) -> None:
+    try:
+        reading.set_result(_read_host(state_dir))
+    except Exception as error:
+        reading.set_exception(error)
+
+
+def _read_host(state_dir: Path) -> dict[str, float]:
+    """What the system refuses to tell is left out."""
     import psutil  # here, so that loading it does not delay the job's start
 
     values: dict[str, float] = {}
@@ -73,7 +80,7 @@ def _read_host(state_dir: Path, reading: Future[dict[str, float]]) -> None:
         with contextlib.suppress(OSError):
             usage = psutil.disk_usage(str(next(path for path in (folder, *folder.parents) if path.exists())))
             values |= {f"host_{name}_free_bytes": usage.free, f"host_{name}_total_bytes": usage.total}
-    reading.set_result(values)
+    return values
 
 
 async def _watch_nvidia(interval: float, on_metrics: OnMetrics, on_fault: OnFault) -> None:
@@ -127,18 +134,6 @@ def _parsed(line: bytes) -> Any:
 
 @contextlib.asynccontextmanager
 async def _child(argument: str) -> AsyncIterator[tuple[asyncio.subprocess.Process, asyncio.StreamReader]]:
-    command = [*bootstrap.command(sys.executable, "health.nvidia"), argument]
-    child = await asyncio.create_subprocess_exec(
-        *command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, start_new_session=True
-    )
-    assert child.stdin is not None
-    assert child.stdout is not None
-    try:
+    async with children.started(sys.executable, "health.nvidia", argument) as child:
+        assert child.stdout is not None
         yield child, child.stdout
-    finally:
-        child.stdin.close()
-        if child.returncode is None:
-            with contextlib.suppress(ProcessLookupError, TimeoutError):
-                child.kill()
-                async with asyncio.timeout(REAP_S):
-                    await child.wait()

@@ -4,7 +4,6 @@ import functools
 import json
 import os
 import sys
-import threading
 from typing import Any
 
 from ..compat import Unavailable
@@ -16,7 +15,6 @@ from .verdict import Result, detect
 
 
 def main() -> None:
-    threading.Thread(target=_end_with_parent, daemon=True).start()
     options = json.loads(sys.argv[1])
     op = from_options(options).op_stress_detect
     from . import compute, devices, interconnect
@@ -28,7 +26,7 @@ def main() -> None:
         try:
             inject.install(fault["kind"], found[fault["rank"]])
         except Unavailable as error:  # a rehearsal that passed would say that the checks are blind
-            print(f"HPD_STRESS_INJECT injects nothing, because {error}", flush=True)
+            print(f"HPD_STRESS_INJECT injects nothing, because {error}", file=sys.stderr, flush=True)
             os._exit(1)
 
     def check_warm(device: Any) -> Result:
@@ -51,8 +49,3 @@ def main() -> None:
 
 def _say(**message: object) -> None:
     print(MARK + encode(message), flush=True)
-
-
-def _end_with_parent() -> None:
-    os.read(0, 1)
-    os._exit(1)

@@ -222,3 +222,16 @@ async def test_a_disk_that_does_not_answer_holds_up_neither_the_devices_nor_the_
         assert "host_disk_free_bytes" not in heard.values
     finally:
         answers.set()
+
+
+async def test_an_error_in_a_reading_is_raised_and_leaves_no_process(script, monkeypatch):
+    def garbled():
+        wait_for(children)
+        raise ValueError("/proc/meminfo is garbled")
+
+    monkeypatch.setattr(psutil, "virtual_memory", garbled)
+    with pytest.raises(Exception, match="TaskGroup") as raised:
+        async with asyncio.timeout(60):
+            await health.watch(settings.load({}), lambda values: None, lambda fault: None)
+    assert raised.group_contains(ValueError, match="meminfo is garbled")
+    assert not children()

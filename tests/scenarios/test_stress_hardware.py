@@ -12,6 +12,8 @@ SHELLS = (
     "(until [ -e done ]; do sleep 0.05; done) & ln -s $! pid-$RANK; wait",
 )
 
+ENDLESS = "ln -sfn $$ round; exec tail --pid=$HPDAEMON_PARENT -f /dev/null"
+
 
 @pytest.fixture
 def driver(tmp_path):
@@ -126,7 +128,7 @@ def test_a_quarantined_node_leaves_its_gpus_free_for_a_reset_and_watches_them_ag
             assert (driver.users(), alive(pid_in(daemons.folder / "round"))) == ([], False)
 
     driver.set("recovery", 1)
-    rounds = {"HPD_STRESS_IDLE_EVERY": "10ms", "PYTHON_EXEC": python("ln -sfn $$ round; exec cat")}
+    rounds = {"HPD_STRESS_IDLE_EVERY": "10ms", "PYTHON_EXEC": python(ENDLESS)}
     daemon = daemons.serve(HPD_HEALTH_INTERVAL="50ms", **rounds, **driver.environment)
     first = pid_in(daemons.folder / "round")
     reading(daemon, gpu1_recovery_action=0)
@@ -149,7 +151,7 @@ def test_a_quarantined_node_leaves_its_gpus_free_for_a_reset_and_watches_them_ag
 def test_an_idle_round_gives_way_to_a_job(daemons, python, whose):
     (daemons.folder / "done").touch()
     job = "--no-python sh -c 'until [ -e done ]; do sleep 0.05; done'"
-    endless = python("ln -sfn $$ round; exec cat")
+    endless = python(ENDLESS)
     daemon = daemons.serve(HPD_COMMAND=job, HPD_STRESS_IDLE_EVERY="10ms", PYTHON_EXEC=endless)
     pid = pid_in(daemons.folder / "round")
     daemon.event("job_finished")

@@ -9,6 +9,8 @@ import uuid
 from pathlib import Path
 
 from hpdaemon import processes
+from hpdaemon.protocol import catalog
+from hpdaemon.protocol.events import ENVELOPE
 from tests.support import HPDAEMON, wait_for
 
 SCRIPTS = Path(__file__).parent / "scenarios" / "scripts"
@@ -19,6 +21,20 @@ def alive(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except OSError:
         return False
+
+
+def undeclared(events):
+    """The names and fields of hpdaemon's own events that the catalog lacks."""
+    found = set()
+    for event in events:
+        if "logger" in event:
+            continue
+        if (declared := catalog.EVENTS.get(name := event["event"])) is None:
+            found.add(name)
+        else:
+            known = {*ENVELOPE, *catalog.COMMON_FIELDS, *declared.fields.split()}
+            found |= {f"{name}.{field}" for field in event.keys() - known}
+    return found
 
 
 class Daemon:
@@ -136,3 +152,6 @@ class Daemons:
             wait_for(lambda: not self.survivors(), "the daemons' processes to end", 30)
         finally:
             processes.send(self.survivors(), signal.SIGKILL)
+        logged = (event for daemon in self.started if daemon.event_log.is_file() for event in daemon.events())
+        missing = undeclared(logged)
+        assert not missing, f"not declared in protocol/catalog.py: {sorted(missing)}"

@@ -29,12 +29,12 @@ import yaml
 
 import hpdaemon
 from hpdaemon import cli, settings
+from hpdaemon.protocol import catalog
 from hpdaemon.protocol import topics as mqtt_topics
 from tests.support import HPDAEMON, free_port, wait_for
 
 FILE = Path(__file__).with_name("public_surface.yaml")
 FROZEN = yaml.safe_load(FILE.read_text())
-ROOT = Path(__file__).parents[1]
 
 # Modules whose `__all__` is public, and documented names that are in no `__all__`.
 MODULES = ["", ".metrics", ".nccl", ".planner", ".rank.state", ".runtime", ".stress"]
@@ -137,13 +137,7 @@ def defaults():
 
 
 def events():
-    """The names in the docs' tables of events that the source holds too."""
-    docs = "\n".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    source = "\n".join(file.read_text() for file in Path(hpdaemon.__file__).parent.rglob("*.py"))
-    tables = "".join(re.findall(r"^\| (?:`event`|Event) \|.*\n((?:\|.*\n)+)", docs, re.MULTILINE))
-    listed = re.findall(r"`(\w+)`", " ".join(row.split("|")[1] for row in tables.splitlines()))
-    names = {*listed, *FROZEN["events"]} - {"events", "hang"}  # a route and a cause, which match too
-    return [name for name in names if f"`{name}`" in docs and f'"{name}"' in source]
+    return list(catalog.EVENTS)
 
 
 def topics():

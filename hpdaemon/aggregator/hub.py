@@ -144,7 +144,7 @@ class Hub:
                 "too_many_nodes": f"is from a node beyond the first {MAX_NODES}",
             }[reason]
             summary = f"Skipped {what}: it {why}. /metrics counts any more of these."
-            self.warnings.tell("message_skipped", "warning", summary)
+            self.warnings.tell("message_skipped", summary)
 
     def _database_failed(self, event: str, error: sqlite3.Error) -> None:
         self.warnings.set(
@@ -184,7 +184,7 @@ class Hub:
             if not await broker.subscribe([topics.all_nodes("events"), topics.all_nodes("status")]):
                 raise mqtt.BrokerError("The broker's ACL does not let the aggregator read the nodes' topics.")
             if self.warnings.clear("mqtt_unavailable"):
-                self.warnings.tell("mqtt_connected", "info", "Connected to the broker.")
+                self.warnings.tell("mqtt_connected", "Connected to the broker.")
             self.tried.set()
             # A broker that has restarted may have lost what it retained.
             self._unpublished = {job: summary for job, (summary, _) in self.fleet.summaries.items()}

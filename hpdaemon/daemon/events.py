@@ -4,13 +4,11 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ..protocol.catalog import declaration
 from ..protocol.events import ENVELOPE, MAX_EVENT_BYTES, VERSION, Event, encode, plain, timestamp
 from ..settings import Settings
 from ..settings.fields import MASK
 from ..telemetry.log import EventLog
-
-# In the event log and on MQTT, but too many or too dull for the terminal.
-_UNSHOWN = frozenset({"metrics", "first_step"})
 
 
 class Events:
@@ -23,7 +21,7 @@ class Events:
     def emit(
         self,
         name: str,
-        level: str,
+        level: str | None,
         fields: Mapping[str, Any],
         *,
         job: str | None = None,
@@ -33,6 +31,9 @@ class Events:
         at: float | None = None,
         shown: bool = True,
     ) -> Event:
+        """With no `level`, the event has the one that the catalog declares."""
+        declared = declaration(name)
+        level = level or declared.level
         event: Event = {"v": VERSION, "ts": timestamp(at or time.time()), "event": name, "level": level}
         event.update(job=job, node=self._node, generation=generation)
         if rank is not None:
@@ -54,7 +55,7 @@ class Events:
                 }
                 event |= {key: _masked(value, secret) for key, value in own.items()}
                 line = encode(event)
-        self.log.write(event, line, shown=shown and name not in _UNSHOWN)
+        self.log.write(event, line, shown=shown and declared.shown)
         if self.publish is not None:
             self.publish(event, line)
         return event

@@ -157,7 +157,7 @@ class Job:
 
     # For the operator and the watchers
 
-    def emit(self, event: str, level: str = "info", /, **fields: Any) -> None:
+    def emit(self, event: str, level: str | None = None, /, **fields: Any) -> None:
         where = {name: fields.pop(name, None) for name in ("rank", "step")}
         generation = fields.pop("generation", max(self.report.record.generation, 0))
         emitted = self.node.events.emit(

@@ -57,7 +57,7 @@ class Node:
             stack.callback(asyncio.create_task(self.hardware.watch()).cancel)
             yield
 
-    def emit(self, event: str, level: str = "info", /, **fields: Any) -> None:
+    def emit(self, event: str, level: str | None = None, /, **fields: Any) -> None:
         """An event of the node, which belongs to its job if it has one."""
         if self.job is not None:
             self.job.emit(event, level, **fields)

@@ -3,22 +3,8 @@
 import time
 from typing import Any, NamedTuple
 
+from ..protocol.catalog import RANK, declaration
 from ..protocol.events import LEVELS, shorten
-
-_DAEMONS = frozenset(
-    {"job_started", "generation_started", "job_finished", "rank_exited", "incident", "node_quarantined"}
-    | {"node_released", "hang_suspected", "hang_cleared", "straggler", "non_finite", "stress_inconclusive"}
-    | {"hang_confirmed", "no_progress_seen", "job_lingering", "evidence_kept"}
-    | {"device_fault", "stress_round_skipped", "job_refused", "job_left"}
-)
-_RESERVED = _DAEMONS | {
-    "metrics",
-    "stress_round",
-    "first_step",
-    "rolled_back",
-    "events_dropped",
-    "feature_off",
-}
 
 
 class RankEvent(NamedTuple):
@@ -37,13 +23,16 @@ def check(message: dict[str, Any]) -> RankEvent | None:
         return None
     if not (type(at) is float and 0 < at < time.time() + 86400 and 0 <= step < 2**63):
         return None
+    declared = declaration(name)
     if logger is not None:
         if "logger" in fields:
             fields["logger_"] = fields.pop("logger")
         fields["logger"] = shorten(str(logger), 256)
-        name = f"script.{name}" if name in _RESERVED else shorten(name, 8192)
+        name = f"script.{name}" if declared.reserved else shorten(name, 8192)
     elif (
-        name in _DAEMONS or len(name) > 100 or (name == "metrics" and type(fields.get("values")) is not dict)
+        (declared.reserved and RANK not in declared.source)
+        or len(name) > 100
+        or (name == "metrics" and type(fields.get("values")) is not dict)
     ):
         return None
     return RankEvent(name, str(level), fields, step, at, message.get("shown") is not False)

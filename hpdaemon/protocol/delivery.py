@@ -10,7 +10,8 @@ from enum import IntEnum
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeGuard
 
-from .events import VERSION, encode, is_alert
+from .catalog import is_alert
+from .events import VERSION, encode
 
 MAX_MESSAGE_BYTES = 2 * 2**20
 MAX_STREAM_NAME = 128

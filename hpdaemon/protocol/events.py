@@ -19,9 +19,6 @@ MAX_TEXT = 32 * 1024
 MAX_ITEMS = 1024
 MAX_DEPTH = 8
 
-_ALERTS = frozenset(
-    {"incident", "node_quarantined", "stress_inconclusive", "hang_suspected", "straggler", "non_finite"}
-)
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _strict = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
@@ -49,15 +46,6 @@ def number(value: object) -> float | None:
         except OverflowError:
             return None
     return None
-
-
-def is_alert(event: Mapping[str, Any]) -> bool:
-    """Whether the event is also published alone, on the node's `alerts` topic."""
-    if event["event"] == "stress_round":
-        return event.get("verdict") != "pass"
-    if event["event"] == "device_fault" and "logger" not in event:
-        return event.get("level") == "error"
-    return event["event"] in _ALERTS and "logger" not in event
 
 
 def printable(text: str) -> str:

@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from ..errors import UsageError
+from ..protocol.catalog import EVENTS
 from ..protocol.events import ENVELOPE, VERSION, Event, encode, printable, timestamp
 from ..settings import Settings
 from .outlet import Outlet
@@ -92,5 +93,5 @@ class EventLog:
         return self._own("events_dropped", f"{count} lines could not be written here.") | {"count": count}
 
     def _own(self, name: str, summary: str) -> Event:
-        stamp = {"v": VERSION, "ts": timestamp(time.time()), "event": name, "level": "warning"}
+        stamp = {"v": VERSION, "ts": timestamp(time.time()), "event": name, "level": EVENTS[name].level}
         return stamp | {"job": None, "node": self._node, "generation": None, "summary": summary}

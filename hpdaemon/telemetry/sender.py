@@ -143,7 +143,7 @@ class Sender:
                 async with mqtt.connect(self._settings, f"hpd{self._daemon}", self._receive, will) as broker:
                     self._connected_at = time.monotonic()
                     if self._warnings.clear("mqtt_unavailable"):
-                        self._warnings.tell("mqtt_connected", "info", "Connected to the broker.")
+                        self._warnings.tell("mqtt_connected", "Connected to the broker.")
                     await broker.subscribe([node_topic(node, "ack"), node_topic(node, "status")])
                     await self._converse(broker)
                     await self._publish_status(broker, self._gone("exited"))

@@ -98,7 +98,7 @@ class SpoolDirectory:
         except NewerFormatError as error:
             lock.close()
             self._refused.add(path)
-            self._warnings.tell("spool_refused", "error", f"{error} Events go to another spool.")
+            self._warnings.tell("spool_refused", f"{error} Events go to another spool.")
             return None
         except BaseException:
             lock.close()
@@ -121,7 +121,6 @@ class SpoolDirectory:
             Path(f"{path}-wal").replace(f"{aside}-wal")
         self._warnings.tell(
             "spool_corrupt",
-            "error",
             f"The spool was damaged ({error}) and is set aside as {aside}. "
             "Events that could still be read from it will be sent, and any others are lost.",
         )

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from ..protocol.catalog import EVENTS
+
 #: Emits an event: (name, level, fields).
 Notice = Callable[[str, str, dict[str, Any]], None]
 
@@ -26,8 +28,8 @@ class Warnings:
     def sentences(self) -> list[str]:
         return list(dict.fromkeys(self._open.copy().values()))
 
-    def tell(self, event: str, level: str, summary: str) -> None:
-        self._notice(event, level, {"summary": summary})
+    def tell(self, event: str, summary: str, **fields: object) -> None:
+        self._notice(event, EVENTS[event].level, {**fields, "summary": summary})
 
     def set(self, event: str, summary: str) -> None:
         """A trouble that lasts. One that comes and goes is logged once in ten minutes."""
@@ -39,7 +41,7 @@ class Warnings:
         if summary not in self._told:
             self._told[summary] = now
             self._announced.add(event)
-            self.tell(event, "warning", summary)
+            self.tell(event, summary)
 
     def clear(self, event: str) -> bool:
         """Returns whether it had been logged, so that its end is worth a line too."""
@@ -63,5 +65,5 @@ class Warnings:
             f"{count} events were shed, routine ones first, before an aggregator had them: "
             "the spool was full (HPD_SPOOL_SIZE) or its disk too slow."
         )
-        self._notice("events_dropped", "warning", {"count": count, "summary": summary})
+        self.tell("events_dropped", summary, count=count)
         return True

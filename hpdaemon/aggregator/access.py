@@ -22,7 +22,7 @@ _HEADERS = {
 }
 
 
-def refusal(kind: type[web.HTTPError], sentence: str, **headers: str) -> web.HTTPError:
+def json_error(kind: type[web.HTTPError], sentence: str, **headers: str) -> web.HTTPError:
     return kind(text=encode({"error": sentence}), content_type="application/json", headers=_HEADERS | headers)
 
 
@@ -44,14 +44,14 @@ def guard(settings: Settings) -> Any:
         # Any web page can make its own name resolve to 127.0.0.1, but it cannot hide that name.
         host = _host(request.headers.get("Host", "localhost"))
         if local and not (is_loopback(host) or host in hosts):
-            raise refusal(web.HTTPForbidden, "This host name is not served. Add it to HPD_HTTP_HOSTS.")
+            raise json_error(web.HTTPForbidden, "This host name is not served. Add it to HPD_HTTP_HOSTS.")
         # The page itself holds no data, and asks for the token.
         if token and not (request.path in ("/", "/healthz") or request.path.startswith("/static/")):
             scheme, _, given = request.headers.get("Authorization", "").partition(" ")
             matches = hmac.compare_digest(given.strip().encode(errors="replace"), token.encode())
             if scheme.lower() != "bearer" or not matches:
                 sentence = "The token is missing or wrong. Send it as `Authorization: Bearer TOKEN`."
-                raise refusal(web.HTTPUnauthorized, sentence, **{"WWW-Authenticate": "Bearer"})
+                raise json_error(web.HTTPUnauthorized, sentence, **{"WWW-Authenticate": "Bearer"})
         response = await handler(request)
         response.headers.update(_HEADERS)
         return response

@@ -22,10 +22,10 @@ from .summary import RunView
 MAX_NODES = 20_000
 MAX_JOBS = 2000
 #: A job whose nodes do not claim it is silent once its events have stopped for this long too.
-QUIET_S = 5.0
+SILENT_AFTER_S = 5.0
 UNLOAD_AFTER_S = 3600.0
 #: Begins the id of a run until one of its events gives the real one.
-UNKNOWN = "unknown-"
+PLACEHOLDER_PREFIX = "unknown-"
 
 _LATEST_RUNS = "FROM runs WHERE job = ? ORDER BY started DESC LIMIT 50"
 _CONSTANTS = ConfigDict(ser_json_inf_nan="constants")
@@ -36,8 +36,8 @@ _NODE: TypeAdapter[tuple[Node]] = TypeAdapter(tuple[Node], config=_CONSTANTS)
 class Fleet:
     def __init__(self, database: sqlite3.Connection, now: float) -> None:
         self._database = database
-        self._listening_since: float | None = None
-        self._listened_until = now
+        self._connected_since: float | None = None
+        self._disconnected_at = now
         saved = database.execute("SELECT name, state FROM nodes")
         self.nodes = {name: _NODE.validate_json(state)[0] for name, state in saved}
         self._unsaved_nodes: set[str] = set()
@@ -47,7 +47,7 @@ class Fleet:
         """Take the runs from the checkpoint, and fold what was stored after it."""
         read = self._database.execute
         self.saved, self._last_run = read("SELECT folded, last_run FROM checkpoint").fetchone()
-        self._folded: int = self.saved
+        self._applied: int = self.saved
         self._runs: dict[tuple[str, str], Run] = {}
         self._bound: dict[tuple[int, str], Run] = {}
         self._unsaved_bindings: dict[tuple[int, str], str] = {}
@@ -67,22 +67,22 @@ class Fleet:
             "SELECT id, stream, ts, body, received FROM events WHERE id > ? ORDER BY id", (self.saved,)
         )
         while rows := later.fetchmany(1000):
-            self.fold([(*row[:3], from_json(row[3])) for row in rows], min(rows[-1][4], now))
+            self.apply([(*row[:3], from_json(row[3])) for row in rows], min(rows[-1][4], now))
 
-    def listening(self, now: float, *, connected: bool) -> None:
-        self._listening_since = now if connected else None
-        self._listened_until = now if not connected else self._listened_until
+    def set_connected(self, now: float, *, connected: bool) -> None:
+        self._connected_since = now if connected else None
+        self._disconnected_at = now if not connected else self._disconnected_at
 
-    def clock(self, now: float) -> float:
+    def silence_clock(self, now: float) -> float:
         """The time by which silence is judged. It stands still while the aggregator itself cannot hear."""
-        if self._listening_since is None or now - self._listening_since < QUIET_S:
-            return min(now, self._listened_until)
+        if self._connected_since is None or now - self._connected_since < SILENT_AFTER_S:
+            return min(now, self._disconnected_at)
         return now
 
-    def fold(self, stored: Iterable[Stored], now: float) -> None:
+    def apply(self, stored: Iterable[Stored], now: float) -> None:
         run, bound_stream = None, None
         for event_id, stream, ts, event in stored:
-            self._folded = event_id
+            self._applied = event_id
             if "logger" in event:
                 continue  # a script may call its own events anything
             name, job = event["event"], event.get("job")
@@ -177,33 +177,35 @@ class Fleet:
                 write("REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?, ?)", row)
             for name in self._unsaved_nodes:
                 if node := self.nodes.get(name):
-                    write("REPLACE INTO nodes VALUES (?, ?)", (name, _NODE.dump_json((node,))))
+                    write("REPLACE INTO nodes VALUES (?, ?)", (name, _NODE.dump_json((node,), by_alias=True)))
                 else:
                     write("DELETE FROM nodes WHERE name = ?", (name,))
             for key, run_id in self._unsaved_bindings.items():
                 write("REPLACE INTO bindings VALUES (?, ?, ?)", (*key, run_id))
-            if self._unsaved or self._folded != self.saved:
-                write("UPDATE checkpoint SET folded = ?, last_run = ?", (self._folded, self._last_run))
-        self.saved = self._folded
+            if self._unsaved or self._applied != self.saved:
+                write("UPDATE checkpoint SET folded = ?, last_run = ?", (self._applied, self._last_run))
+        self.saved = self._applied
         self._unsaved, self._unsaved_nodes, self._unsaved_bindings = {}, set(), {}
         self._runs = {key: run for key, run in self._runs.items() if self._stays_loaded(run, now)}
         self._bound = {key: run for key, run in self._bound.items() if (run.job, run.run) in self._runs}
 
-    def forget_runs(self, before: float, most: int) -> list[str] | None:
+    def forget_runs(self, before: float, limit: int) -> list[str] | None:
         """Delete the oldest saved runs. Returns the jobs with none left, or None if none was that old."""
         query = "SELECT id, job, run FROM runs WHERE heard < ? ORDER BY heard LIMIT ?"
-        doomed = [row for row in self._database.execute(query, (before, most)) if row[0] not in self._unsaved]
+        expired = [
+            row for row in self._database.execute(query, (before, limit)) if row[0] not in self._unsaved
+        ]
         with self._database:
-            for number, _, _ in doomed:
+            for number, _, _ in expired:
                 self._database.execute("DELETE FROM points WHERE run = ?", (number,))
                 self._database.execute("DELETE FROM runs WHERE id = ?", (number,))
-        for number, job, run in doomed:
+        for number, job, run in expired:
             self._runs.pop((job, run), None)
             self._stale.pop(number, None)
             if job in self.summaries and self.summaries[job][0]["run"] == run:
                 del self.summaries[job]
         self._bound.clear()
-        return [job for job in {row[1] for row in doomed} if not self.run_ids(job)] if doomed else None
+        return [job for job in {row[1] for row in expired} if not self.run_ids(job)] if expired else None
 
     def _stays_loaded(self, run: Run, now: float) -> bool:
         if run.id in self._stale:
@@ -215,8 +217,8 @@ class Fleet:
         return watched or now - run.heard < UNLOAD_AFTER_S
 
     def _is_silent(self, run: Run, now: float) -> bool:
-        now = self.clock(now)
-        if run.ending is not None or now - run.heard < QUIET_S:
+        now = self.silence_clock(now)
+        if run.ending is not None or now - run.heard < SILENT_AFTER_S:
             return False
         return not any(run.job in self.nodes[name].jobs(now) for name in run.nodes if name in self.nodes)
 
@@ -241,13 +243,15 @@ class Fleet:
                     run = None
         elif known := self.run(job, named):
             run = known
-        elif run is not None and run.run.startswith(UNKNOWN) and event["event"] != "job_started":
+        elif run is not None and run.run.startswith(PLACEHOLDER_PREFIX) and event["event"] != "job_started":
             self._runs[job, named], run.run = self._runs.pop((job, run.run)), named
         else:
             run = None
         if run is None:
             self._last_run += 1
-            run = Run(self._last_run, job, named or f"{UNKNOWN}{self._last_run}", started=ts, updated=ts)
+            run = Run(
+                self._last_run, job, named or f"{PLACEHOLDER_PREFIX}{self._last_run}", started=ts, updated=ts
+            )
             self._runs[job, run.run] = run
         if self._bound.get(key) is not run:
             self._bound[key], self._unsaved_bindings[key] = run, run.run

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 #: (step, when it was first known to be complete)
-Mark = tuple[int, float]
+TimedStep = tuple[int, float]
 
 
 @dataclass(slots=True)
@@ -17,11 +17,11 @@ class Generation:
     started: float
     world_size: int | None = None
     start: str | None = None
-    first: Mark | None = None
+    first: TimedStep | None = None
     resumed_from: int | None = None
     #: The first and the furthest step that any event has shown.
-    seen: Mark | None = None
-    last: Mark | None = None
+    seen: TimedStep | None = None
+    last: TimedStep | None = None
     #: The cause of the incident that ended it.
     cause: str | None = None
     stress_s: float = 0.0
@@ -29,7 +29,7 @@ class Generation:
     recovery: dict[str, str] = field(default_factory=dict)
 
     @property
-    def opening(self) -> Mark | None:
+    def first_known(self) -> TimedStep | None:
         """Its first step. If that event is not here, the first step seen will do, once another follows."""
         if self.first is None and self.seen and self.last and self.last[0] > self.seen[0]:
             return self.seen
@@ -37,12 +37,12 @@ class Generation:
 
     @property
     def step_s(self) -> float | None:
-        opening = self.opening
-        if opening is None or self.last is None or self.last[0] <= opening[0]:
+        first_known = self.first_known
+        if first_known is None or self.last is None or self.last[0] <= first_known[0]:
             return None
-        return max(self.last[1] - opening[1], 0.0) / (self.last[0] - opening[0])
+        return max(self.last[1] - first_known[1], 0.0) / (self.last[0] - first_known[0])
 
-    def reach(self, step: int, ts: float) -> None:
+    def record_step(self, step: int, ts: float) -> None:
         if self.last is None or step > self.last[0]:
             self.last = step, ts
             self.seen = self.seen or self.last
@@ -51,7 +51,7 @@ class Generation:
         """An ending may come long after its last step, as a hang's does, so the step is dated by the pace."""
         if self.last is not None and (step_s := self.step_s) is not None:
             ts = min(ts, self.last[1] + (step - self.last[0]) * step_s)
-        self.reach(step, ts)
+        self.record_step(step, ts)
 
 
 class Span(NamedTuple):
@@ -68,22 +68,22 @@ class Span(NamedTuple):
 def spans(generations: Sequence[Generation]) -> list[Span]:
     result: list[Span] = []
     for generation in generations:
-        behind = result[-1].end if result else 0
-        if (opening := generation.opening) is None or generation.last is None:
+        completed = result[-1].end if result else 0
+        if (first_known := generation.first_known) is None or generation.last is None:
             restored = generation.seen is not None and generation.seen[0] > 1
-            result.append(Span(behind, behind, 0 if restored else behind, assumed=False))
+            result.append(Span(completed, completed, 0 if restored else completed, assumed=False))
             continue
-        before = max(opening[0] - 1, 0)
+        before = max(first_known[0] - 1, 0)
         begin = generation.resumed_from
         if begin is None:
-            begin = max(behind, before)
+            begin = max(completed, before)
         offset = begin - before
-        assumed = generation.resumed_from is None and behind > 0
+        assumed = generation.resumed_from is None and completed > 0
         result.append(Span(begin, generation.last[0] + offset, offset, assumed))
     return result
 
 
-class _Stretch(NamedTuple):
+class _KeptSteps(NamedTuple):
     """Job-wide steps that no restart has undone so far."""
 
     begin: int
@@ -91,7 +91,7 @@ class _Stretch(NamedTuple):
     step_s: float
 
 
-class Account(NamedTuple):
+class TimeBreakdown(NamedTuple):
     wall_s: float
     kept_s: float
     lost_s: dict[str, float]
@@ -100,45 +100,47 @@ class Account(NamedTuple):
     assumed: bool
 
 
-def account(generations: Sequence[Generation], started: float, until: float, tail: str | None) -> Account:
+def break_down_time(
+    generations: Sequence[Generation], started: float, until: float, tail: str | None
+) -> TimeBreakdown:
     """Split the time from `started` to `until`.
 
     `tail` names what has followed the last step, if no incident does. None means that the next step is simply
     under way, and the account then closes at the last one.
     """
-    placed = spans(generations)
+    step_spans = spans(generations)
     lost: dict[str, float] = defaultdict(float)
-    kept: list[_Stretch] = []
-    clock, blame, redone = started, "startup", 0
-    for generation, span in zip(generations, placed, strict=True):
-        if (opening := generation.opening) is None or generation.last is None:
+    kept: list[_KeptSteps] = []
+    clock, loss_cause, redone = started, "startup", 0
+    for generation, span in zip(generations, step_spans, strict=True):
+        if (first_known := generation.first_known) is None or generation.last is None:
             # One that failed before any step: from its start, the time is its own incident's.
             if generation.cause is not None:
-                lost[blame] += max(generation.started - clock, 0)
-                clock, blame = max(clock, generation.started), generation.cause
+                lost[loss_cause] += max(generation.started - clock, 0)
+                clock, loss_cause = max(clock, generation.started), generation.cause
             continue
         while kept and kept[-1].end > span.begin:
             undone = kept.pop()
             steps = undone.end - max(undone.begin, span.begin)
-            lost[blame] += steps * undone.step_s
+            lost[loss_cause] += steps * undone.step_s
             redone += steps
             if undone.begin < span.begin:
                 kept.append(undone._replace(end=span.begin))
-        begin = max(clock, generation.started, opening[1] - (generation.step_s or 0.0))
+        begin = max(clock, generation.started, first_known[1] - (generation.step_s or 0.0))
         end = max(begin, generation.last[1])
         stress_s = min(generation.stress_s, end - begin)
-        lost[blame] += begin - clock
+        lost[loss_cause] += begin - clock
         lost["stress_rounds"] += stress_s
         steps = max(span.end - span.begin, 1)
-        kept.append(_Stretch(span.begin, span.begin + steps, (end - begin - stress_s) / steps))
-        clock, blame = end, generation.cause or "restart"
+        kept.append(_KeptSteps(span.begin, span.begin + steps, (end - begin - stress_s) / steps))
+        clock, loss_cause = end, generation.cause or "restart"
 
-    stepping = bool(generations) and generations[-1].opening is not None and generations[-1].cause is None
-    if (cause := tail if stepping else blame) is not None and until > clock:
+    stepping = bool(generations) and generations[-1].first_known is not None and generations[-1].cause is None
+    if (cause := tail if stepping else loss_cause) is not None and until > clock:
         lost[cause] += until - clock
         clock = until
     by_cause = {
         cause: lost[cause] for cause in sorted(lost, key=lambda cause: -lost[cause]) if lost[cause] > 0
     }
-    kept_s = sum((stretch.end - stretch.begin) * stretch.step_s for stretch in kept)
-    return Account(clock - started, kept_s, by_cause, redone, any(span.assumed for span in placed))
+    kept_s = sum((each.end - each.begin) * each.step_s for each in kept)
+    return TimeBreakdown(clock - started, kept_s, by_cause, redone, any(span.assumed for span in step_spans))

@@ -57,7 +57,7 @@ def seconds(text: object) -> float:
     return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
 
 
-def _check(event: Any) -> float:
+def _check_envelope(event: Any) -> float:
     """Make sure of the envelope, so that nothing downstream has to. Returns the event's time."""
     if type(event) is not dict:
         raise BadMessageError("malformed")
@@ -106,21 +106,21 @@ class Ingest:
             self._streams.clear()
         outcome = Outcome([], Counter(), [])
         rows: list[tuple[Any, ...]] = []
-        moved: dict[tuple[str, str], _Stream] = {}
+        advanced: dict[tuple[str, str], _Stream] = {}
         resends: dict[tuple[str, str], str | None] = {}
         try:
             with self._database:
                 for node, batch in batches:
                     key = node, batch.stream
-                    if self._follows(node, batch):
-                        moved[key] = self._take(node, batch, now, rows, outcome)
+                    if self._is_next(node, batch):
+                        advanced[key] = self._add_batch(node, batch, now, rows, outcome)
                         resends.setdefault(key, None)
                     else:
                         resends[key] = batch.attempt
                 self._database.executemany(_INSERT, rows)
                 self._database.executemany(
                     "UPDATE streams SET cursor = ?, at = ?, heard = ? WHERE id = ?",
-                    [(stream.cursor, stream.at, now, stream.id) for stream in moved.values()],
+                    [(stream.cursor, stream.at, now, stream.id) for stream in advanced.values()],
                 )
         except BaseException:
             self._streams.clear()
@@ -153,21 +153,21 @@ class Ingest:
         stream = self._find(node, name)
         return -1 if stream is None else stream.cursor
 
-    def _follows(self, node: str, batch: Batch) -> bool:
+    def _is_next(self, node: str, batch: Batch) -> bool:
         """Whether everything that comes before the batch, and can still come, is stored."""
         if batch.chained:
             return batch.after is None or self._cursor(node, batch.after.stream) >= batch.after.seq
         cursor = self._cursor(node, batch.stream)
         return cursor < 0 or batch.seqs[0] <= cursor + 1
 
-    def _take(self, node: str, batch: Batch, now: float, rows: list[Any], outcome: Outcome) -> _Stream:
+    def _add_batch(self, node: str, batch: Batch, now: float, rows: list[Any], outcome: Outcome) -> _Stream:
         stream = self._find(node, batch.stream)
         pairs = list(zip(batch.seqs, batch.events, strict=True))
         if stream is None:
-            made = self._database.execute(
+            inserted = self._database.execute(
                 "INSERT INTO streams VALUES (NULL, ?, ?, -1, 0, ?)", (node, batch.stream, now)
             )
-            stream = self._streams[node, batch.stream] = _Stream(made.lastrowid or 0, -1, 0.0)
+            stream = self._streams[node, batch.stream] = _Stream(inserted.lastrowid or 0, -1, 0.0)
         elif batch.seqs[0] <= stream.cursor:
             pairs = [pair for pair in pairs if pair[0] > stream.cursor]
             outcome.counts["repeated"] += len(batch.events) - len(pairs)
@@ -175,13 +175,13 @@ class Ingest:
             return stream
         outcome.counts["missing"] += max(pairs[-1][0] - max(stream.cursor, 0) - len(pairs), 0)
         if stream.cursor < 0 and batch.chained and batch.seqs[0] > 1:
-            pairs.insert(0, (0, _gap(batch, now)))
+            pairs.insert(0, (0, _missing_events_warning(batch, now)))
         stream.cursor = pairs[-1][0]
 
         at, received, stream_id, event_id = stream.at, int(now), stream.id, self.latest + len(rows)
         for _, event in pairs:
             try:
-                ts = _check(event)
+                ts = _check_envelope(event)
             except BadMessageError as error:
                 outcome.counts[str(error)] += 1
                 continue
@@ -191,18 +191,20 @@ class Ingest:
             event_id += 1
             name, level = event["event"], _LEVELS.get(event["level"], 1)
             rank, job = event.get("rank"), event.get("job")
-            kept = 0 if name == "metrics" else int(priority(event))
+            event_priority = 0 if name == "metrics" else int(priority(event))
             body = to_json(event, inf_nan_mode="strings").decode()
-            rows.append((event_id, stream_id, received, at, ts, node, job, rank, name, level, kept, body))
+            rows.append(
+                (event_id, stream_id, received, at, ts, node, job, rank, name, level, event_priority, body)
+            )
             outcome.stored.append((event_id, stream_id, ts, event))
         stream.at = at
         return stream
 
 
-def _gap(batch: Batch, now: float) -> Event:
+def _missing_events_warning(batch: Batch, now: float) -> Event:
     count = batch.seqs[0] - 1
     summary = f"{count} earlier events of this daemon went to an earlier database, or were shed."
     first = batch.events[0]
     ts = first.get("ts") if isinstance(first, dict) else timestamp(now)
-    stamp = {"v": VERSION, "ts": ts, "event": "events_missing", "level": "warning"}
-    return stamp | {"job": None, "node": None, "generation": None, "count": count, "summary": summary}
+    envelope = {"v": VERSION, "ts": ts, "event": "events_missing", "level": "warning"}
+    return envelope | {"job": None, "node": None, "generation": None, "count": count, "summary": summary}

@@ -1,7 +1,9 @@
 """A node as its status messages and events show it. Several daemons may speak for one node."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from ..protocol.delivery import OFFLINE, BadMessageError, is_label
 from ..protocol.events import Event, number, printable, shorten, timestamp
@@ -16,8 +18,8 @@ MAX_READINGS = 128
 MAX_VERSION_LENGTH = 64
 
 #: What daemons report. The node shows the first that any of its daemons is in.
-REPORTED = ("quarantined", "restarting", "stopping", "running", "waiting", "spare", "idle", "unknown")
-STATES = (*REPORTED, "silent", OFFLINE)
+DAEMON_STATES = ("quarantined", "restarting", "stopping", "running", "waiting", "spare", "idle", "unknown")
+STATES = (*DAEMON_STATES, "silent", OFFLINE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,12 +48,15 @@ class Daemon:
     since: float
     heard: float
     #: Since when it has said that no acknowledgement reaches it.
-    deaf_since: float | None = None
+    unacknowledged_since: Annotated[float | None, Field(alias="deaf_since")] = None
     versions: Versions = Versions()
 
     @property
-    def deaf(self) -> bool:
-        return self.deaf_since is not None and self.heard - self.deaf_since > self.heartbeat_s + 2
+    def unacknowledged(self) -> bool:
+        return (
+            self.unacknowledged_since is not None
+            and self.heard - self.unacknowledged_since > self.heartbeat_s + 2
+        )
 
 
 @dataclass(slots=True)
@@ -95,19 +100,21 @@ class Node:
         known = self.daemons.pop(name, None)
         # A daemon that was killed while the broker was down leaves no will.
         self.daemons = dict(list(self._live(now).items())[-MAX_DAEMONS:])
-        deaf = status.get("acknowledged") is False and not retained
+        unacknowledged_since = None
+        if status.get("acknowledged") is False and not retained:
+            unacknowledged_since = (known.unacknowledged_since if known else None) or now
         interval = number(status.get("heartbeat_s")) or 0.0
         self.daemons[name] = Daemon(
             home=_text(status.get("home")),
             host=_text(status.get("host")),
             version=_text(status.get("version")),
-            state=state if state in REPORTED else "unknown",
+            state=state if state in DAEMON_STATES else "unknown",
             jobs=_jobs(status),
             problems=[_text(problem) for problem in _items(status.get("problems"))[:8]],
             heartbeat_s=interval if 0 < interval <= 3600 else 10.0,
             since=known.since if known else heard,
             heard=max(heard, known.heard if known else 0.0),
-            deaf_since=((known.deaf_since if known else None) or now) if deaf else None,
+            unacknowledged_since=unacknowledged_since,
             versions=_versions(status),
         )
 
@@ -115,8 +122,8 @@ class Node:
         name = event["event"]
         if name == "metrics" and isinstance(values := event.get("values"), dict):
             for key, given in values.items():
-                room = key in self.readings or (len(self.readings) < MAX_READINGS and len(key) <= 200)
-                if room and (value := number(given)) is not None:
+                fits = key in self.readings or (len(self.readings) < MAX_READINGS and len(key) <= 200)
+                if fits and (value := number(given)) is not None:
                     self.readings[key] = value
         elif name == "node_quarantined":
             self._set_quarantine(_text(event.get("reason")) or "no reason given", ts)
@@ -138,7 +145,7 @@ class Node:
             return (
                 "quarantined"
                 if self.quarantine
-                else min((d.state for d in live.values()), key=REPORTED.index)
+                else min((d.state for d in live.values()), key=DAEMON_STATES.index)
             )
         if now - self.heard > OFFLINE_AFTER_S:
             return OFFLINE
@@ -156,21 +163,23 @@ class Node:
 
     def problems(self, now: float) -> list[str]:
         live = self._live(now).values()
-        deaf = [
+        warning = [
             "No acknowledgement reaches it, so its spool grows. Check the broker's ACL for its ack topic."
         ]
-        return sorted({problem for daemon in live for problem in daemon.problems + deaf * daemon.deaf})
+        return sorted(
+            {problem for daemon in live for problem in daemon.problems + warning * daemon.unacknowledged}
+        )
 
-    def twin_hosts(self, now: float) -> list[str]:
+    def conflicting_hosts(self, now: float) -> list[str]:
         """The hosts that use this name at once. One that follows another, as in a reboot, is no twin."""
         live = self._live(now).values()
-        twins = {
+        conflicts = {
             a.home: a.host
             for a in live
             for b in live
             if a.home != b.home and a.since < b.heard and b.since < a.heard
         }
-        return sorted(twins.values())
+        return sorted(conflicts.values())
 
     def brief(self, name: str, now: float) -> dict[str, Any]:
         return {

@@ -12,7 +12,7 @@ from .nodes import FAULT_SHOWN_S, Node
 #: How long a job that has ended stays among the problems.
 SHOWN_S = 86400.0
 
-_MILD = ("straggler", "state_not_copied")
+_WARNING_KINDS = ("straggler", "state_not_copied")
 
 
 class Problem(NamedTuple):
@@ -24,7 +24,7 @@ class Problem(NamedTuple):
     node: str | None = None
 
 
-def open_problems(fleet: Fleet, own: list[str], now: float) -> list[Problem]:
+def open_problems(fleet: Fleet, own_warnings: list[str], now: float) -> list[Problem]:
     """`own` are the aggregator's own troubles, which put all the rest in doubt and so come first."""
     found = [
         problem
@@ -32,20 +32,20 @@ def open_problems(fleet: Fleet, own: list[str], now: float) -> list[Problem]:
         if now - heard < SHOWN_S or summary["state"] in ("starting", "running", "restarting")
         for problem in job_problems(summary)
     ]
-    clock = fleet.clock(now)
+    clock = fleet.silence_clock(now)
     found += [problem for name, node in fleet.nodes.items() for problem in node_problems(name, node, clock)]
     found.sort(key=lambda problem: problem.since or "", reverse=True)
     found.sort(key=lambda problem: (problem.severity != "error", problem.job is None))
-    return [Problem("error", "aggregator", sentence) for sentence in own] + found
+    return [Problem("error", "aggregator", sentence) for sentence in own_warnings] + found
 
 
-def first_of_each_kind(problems: list[Problem], most: int) -> list[Problem]:
+def first_of_each_kind(problems: list[Problem], limit: int) -> list[Problem]:
     """So that a rack of silent nodes cannot crowd out the one that is quarantined."""
     seen: Counter[str] = Counter()
     kept = []
     for problem in problems:
         seen[problem.kind] += 1
-        if seen[problem.kind] <= most:
+        if seen[problem.kind] <= limit:
             kept.append(problem)
     return kept
 
@@ -57,21 +57,27 @@ def job_problems(summary: dict[str, Any]) -> Iterator[Problem]:
         why = (fatal and fatal["summary"]) or summary["reason"] or f"Exit code {summary['exit_code']}."
         since = fatal["ts"] if fatal else summary["updated"]
         severity = "error" if state == "failed" else "warning"
-        yield Problem(severity, f"job_{state}", why, since, job, fatal and _sole_node(fatal))
+        yield Problem(severity, f"job_{state}", why, since, job, fatal and _only_culprit_node(fatal))
     elif state == "silent":
         why = "It has not finished, and no live node says that it runs it."
         yield Problem("error", "job_silent", why, summary["updated"], job)
-    for warning in sorted(summary["warnings"], key=lambda warning: warning["kind"] in _MILD):
-        severity = "warning" if warning["kind"] in _MILD else "error"
-        yield Problem(severity, warning["kind"], warning["summary"], warning["ts"], job, _sole_node(warning))
-    broken = [
+    for warning in sorted(summary["warnings"], key=lambda warning: warning["kind"] in _WARNING_KINDS):
+        severity = "warning" if warning["kind"] in _WARNING_KINDS else "error"
+        yield Problem(
+            severity, warning["kind"], warning["summary"], warning["ts"], job, _only_culprit_node(warning)
+        )
+    non_finite = [
         name for name, metric in summary["metrics"].items() if not isfinite(number(metric["value"]) or 0)
     ]
-    if broken and state == "running" and all(each["kind"] != "non_finite" for each in summary["warnings"]):
-        yield Problem("error", "non_finite", f"NaN or infinite: {', '.join(broken[:5])}.", None, job)
+    if (
+        non_finite
+        and state == "running"
+        and all(each["kind"] != "non_finite" for each in summary["warnings"])
+    ):
+        yield Problem("error", "non_finite", f"NaN or infinite: {', '.join(non_finite[:5])}.", None, job)
 
 
-def _sole_node(finding: dict[str, Any]) -> str | None:
+def _only_culprit_node(finding: dict[str, Any]) -> str | None:
     nodes: list[str] = finding["culprit_nodes"]
     return nodes[0] if len(nodes) == 1 else None
 
@@ -90,7 +96,7 @@ def node_problems(name: str, node: Node, now: float) -> Iterator[Problem]:
         for kind, fault in node.faults.items():
             if now - fault.ts < FAULT_SHOWN_S:
                 yield Problem(fault.severity, kind, fault.summary, timestamp(fault.ts), node=name)
-    if hosts := node.twin_hosts(now):
+    if hosts := node.conflicting_hosts(now):
         why = f"Several machines or state folders use this name ({', '.join(hosts)}). Set HPD_NODE on each."
         yield Problem("warning", "node_name_conflict", why, node=name)
     for sentence in node.problems(now):

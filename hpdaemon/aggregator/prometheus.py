@@ -13,9 +13,9 @@ from prometheus_client.registry import Collector
 from .. import __version__
 from ..protocol.events import number, printable, shorten
 from ..telemetry.database import used_bytes
-from .hub import SKIP_REASONS, Hub
 from .nodes import STATES
 from .problems import SHOWN_S, first_of_each_kind, open_problems
+from .receiver import SKIP_REASONS, Receiver
 from .runs import VITALS
 
 MAX_JOBS = 200
@@ -34,9 +34,9 @@ _JOB_GAUGES = {
 }
 
 
-def registry(hub: Hub) -> CollectorRegistry:
+def registry(receiver: Receiver) -> CollectorRegistry:
     result = CollectorRegistry()
-    result.register(_Fleet(hub))
+    result.register(_Fleet(receiver))
     ProcessCollector(registry=result)
     return result
 
@@ -60,38 +60,58 @@ def _family(kind: Any, name: str, help_text: str, labels: list[str], rows: dict[
 
 
 class _Fleet(Collector):
-    def __init__(self, hub: Hub) -> None:
-        self._hub = hub
+    def __init__(self, receiver: Receiver) -> None:
+        self._receiver = receiver
 
     def collect(self) -> Iterator[Metric]:
         now = time.time()
-        self._hub.refresh()
-        yield from self._own()
+        self._receiver.refresh()
+        yield from self._aggregator()
         yield from self._nodes(now)
         yield from self._jobs(now)
 
-    def _own(self) -> Iterator[Metric]:
-        hub = self._hub
+    def _aggregator(self) -> Iterator[Metric]:
+        receiver = self._receiver
         for kind, name, help_text, value in (
-            (GaugeMetricFamily, "broker_connected", "Whether the aggregator has its broker.", hub.connected),
-            (GaugeMetricFamily, "database_bytes", "Bytes in use in the database.", used_bytes(hub.database)),
-            (CounterMetricFamily, "events_stored", "Events stored.", hub.counts["stored"]),
-            (CounterMetricFamily, "events_repeated", "Events that came again.", hub.counts["repeated"]),
-            (CounterMetricFamily, "events_missing", "Events that will never come.", hub.counts["missing"]),
-            (CounterMetricFamily, "events_expired", "Events that retention deleted.", hub.retention.deleted),
+            (
+                GaugeMetricFamily,
+                "broker_connected",
+                "Whether the aggregator has its broker.",
+                receiver.connected,
+            ),
+            (
+                GaugeMetricFamily,
+                "database_bytes",
+                "Bytes in use in the database.",
+                used_bytes(receiver.database),
+            ),
+            (CounterMetricFamily, "events_stored", "Events stored.", receiver.counts["stored"]),
+            (CounterMetricFamily, "events_repeated", "Events that came again.", receiver.counts["repeated"]),
+            (
+                CounterMetricFamily,
+                "events_missing",
+                "Events that will never come.",
+                receiver.counts["missing"],
+            ),
+            (
+                CounterMetricFamily,
+                "events_expired",
+                "Events that retention deleted.",
+                receiver.retention.deleted,
+            ),
         ):
             yield _family(kind, name, help_text, [], {(): value})
         yield _family(
             GaugeMetricFamily, "aggregator_info", "The aggregator's version.", ["version"], {__version__: 1}
         )
-        skipped = {reason: hub.counts[reason] for reason in SKIP_REASONS}
+        skipped = {reason: receiver.counts[reason] for reason in SKIP_REASONS}
         yield _family(
             CounterMetricFamily, "messages_skipped", "Bad messages and events.", ["reason"], skipped
         )
 
     def _nodes(self, now: float) -> Iterator[Metric]:
-        fleet = self._hub.fleet
-        clock = fleet.clock(now)
+        fleet = self._receiver.fleet
+        clock = fleet.silence_clock(now)
         states = Counter(node.state(clock) for node in fleet.nodes.values())
         yield _family(
             GaugeMetricFamily, "nodes", "Nodes by state.", ["state"], {s: states[s] for s in STATES}
@@ -104,14 +124,14 @@ class _Fleet(Collector):
             ["node", "daemon_version", "keeper_version", "ranks_version"],
             {(name, v.daemon, v.keeper, v.ranks): 1 for name, v in versions.items() if v.daemon},
         )
-        problems = open_problems(fleet, self._hub.warnings.sentences, now)
+        problems = open_problems(fleet, self._receiver.warnings.sentences, now)
         kinds = Counter(problem.kind for problem in problems)
         yield _family(GaugeMetricFamily, "problems", "Open problems by kind.", ["kind"], kinds)
         named = {(p.kind, p.job, p.node): 1 for p in first_of_each_kind(problems, MAX_PROBLEMS)}
         yield _family(GaugeMetricFamily, "problem", "An open problem.", ["kind", _JOB, "node"], named)
 
     def _jobs(self, now: float) -> Iterator[Metric]:
-        recent = [(s, heard) for s, heard in self._hub.fleet.summaries.values() if now - heard < SHOWN_S]
+        recent = [(s, heard) for s, heard in self._receiver.fleet.summaries.values() if now - heard < SHOWN_S]
         states = Counter(summary["state"] for summary, _ in recent)
         by_state = {state: states[state] for state in JOB_STATES}
         yield _family(GaugeMetricFamily, "jobs", "Jobs of the last day, by state.", ["state"], by_state)

@@ -44,9 +44,9 @@ class Retention:
             (self._fleet.saved, SLICE, before),
         ):
             yield []
-        while (gone := self._fleet.forget_runs(before, 20)) is not None:
-            yield gone
-        clock = self._fleet.clock(before + self._age)
+        while (removed_jobs := self._fleet.forget_runs(before, 20)) is not None:
+            yield removed_jobs
+        clock = self._fleet.silence_clock(before + self._age)
         for name, node in list(self._fleet.nodes.items()):
             if node.heard < before and node.state(clock) in ("silent", "offline", "unknown"):
                 self._fleet.forget_node(name)
@@ -57,9 +57,9 @@ class Retention:
         saved = self._fleet.saved
         for priority in Priority:
             while priority is Priority.ALERT and self._too_big():
-                if (gone := self._fleet.forget_runs(now - 3600, 1)) is None:
+                if (removed_jobs := self._fleet.forget_runs(now - 3600, 1)) is None:
                     break
-                yield gone
+                yield removed_jobs
             while self._too_big() and self._cleared[priority] < saved:
                 start = self._cleared[priority]
                 (end,) = self._database.execute(
@@ -70,10 +70,14 @@ class Retention:
                 self._delete("id > ? AND id <= ? AND +priority = ?", (start, end or saved, int(priority)))
                 self._cleared[priority] = end or saved
                 yield []
-            if self._too_big() and self._ingest.latest > saved and self._holds_newer(priority, saved):
+            if (
+                self._too_big()
+                and self._ingest.latest > saved
+                and self._newer_events_suffice(priority, saved)
+            ):
                 return  # the next sweep can take those, and spare what matters more
 
-    def _holds_newer(self, priority: Priority, saved: int) -> bool:
+    def _newer_events_suffice(self, priority: Priority, saved: int) -> bool:
         query = "SELECT total(length(body)) FROM events WHERE id > ? AND +priority <= ?"
         newer: float = self._database.execute(query, (saved, int(priority))).fetchone()[0]
         return used_bytes(self._database) - 2 * newer < self._size * 0.9

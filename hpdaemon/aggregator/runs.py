@@ -137,7 +137,7 @@ class Run:
         if index is None or type(values) is not dict:
             return
         generation = self._generation(ts, event)
-        generation.reach(step, ts)
+        generation.record_step(step, ts)
         count = generation.number
         rank = self.ranks.get(index)
         if rank is None or rank.generation != count:
@@ -201,7 +201,7 @@ class Run:
             generation.first = step, ts
         if generation.resumed_from is None:
             generation.resumed_from = _count(event.get("resumed_from"))
-        generation.reach(step, ts)
+        generation.record_step(step, ts)
         if rank := self._rank(event.get("rank"), generation, event["node"]):
             rank.step = max(rank.step or 0, step)
 
@@ -231,8 +231,8 @@ class Run:
 
     def _on_warning(self, event_id: int, ts: float, event: Event) -> None:
         found = self.warnings[event["event"]] = _finding(event_id, event["event"], ts, event)
-        seats = {self.ranks[index].node for index in found.culprits if index in self.ranks}
-        found.nodes = found.nodes or sorted(seats)[:MAX_CULPRIT_NODES]
+        culprit_nodes = {self.ranks[index].node for index in found.culprits if index in self.ranks}
+        found.nodes = found.nodes or sorted(culprit_nodes)[:MAX_CULPRIT_NODES]
 
     def _on_cleared(self, _: int, ts: float, event: Event) -> None:
         kind = _CLEARS[event["event"]]

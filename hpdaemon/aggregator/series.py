@@ -47,14 +47,14 @@ class Series:
     #: Each rank's (generation, step, turn). An evaluation loop may report many times within one step.
     turns: dict[int, tuple[int, int, int]] = field(default_factory=dict)
     #: What has been added since the last checkpoint, by (generation, bucket).
-    fresh: Annotated[dict[tuple[int, int], Point], Field(exclude=True)] = field(default_factory=dict)
+    unsaved: Annotated[dict[tuple[int, int], Point], Field(exclude=True)] = field(default_factory=dict)
 
     def add(self, generation: int, step: int, value: float, total: float, weight: float) -> None:
         """This runs for every value from every rank."""
         key = generation, step >> self.shift
-        point = self.fresh.get(key)
+        point = self.unsaved.get(key)
         if point is None:
-            point = self.fresh[key] = [0.0, 0.0, inf, -inf, 0]
+            point = self.unsaved[key] = [0.0, 0.0, inf, -inf, 0]
         if isfinite(value):
             point[0] += total
             point[1] += weight
@@ -118,17 +118,17 @@ class Series:
 
     def save(self, database: sqlite3.Connection, run: int, name: str) -> None:
         """Add the fresh points to the stored ones, and merge neighbours while there are too many."""
-        if not self.fresh:
+        if not self.unsaved:
             return
         database.executemany(
             "INSERT INTO points VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) "
             "ON CONFLICT (run, name, generation, bucket) DO UPDATE SET "
             "total = total + excluded.total, weight = weight + excluded.weight, low = min(low, excluded.low),"
             "high = max(high, excluded.high), non_finite = non_finite + excluded.non_finite",
-            [(run, name, *key, *point) for key, point in self.fresh.items()],
+            [(run, name, *key, *point) for key, point in self.unsaved.items()],
         )
-        self.saved_points += len(self.fresh)  # at most; count only when it matters
-        self.fresh = {}
+        self.saved_points += len(self.unsaved)  # at most; count only when it matters
+        self.unsaved = {}
         which, key = "FROM points WHERE run = ? AND name = ?", (run, name)
         while self.saved_points > MAX_POINTS:
             self.saved_points = database.execute(
@@ -150,8 +150,8 @@ class Series:
         """Stored and fresh points in order. `step` is the first of each, in its generation's count."""
         query = f"SELECT generation, bucket, {_COLUMNS} FROM points WHERE run = ? AND name = ?"
         merged = {row[:2]: row[2:] for row in database.execute(query, (run, name))}
-        for key, fresh in self.fresh.items():
-            merged[key] = _merge(merged[key], fresh) if key in merged else fresh
+        for key, unsaved in self.unsaved.items():
+            merged[key] = _merge(merged[key], unsaved) if key in merged else unsaved
         return [
             {
                 "generation": generation,

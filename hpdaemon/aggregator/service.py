@@ -16,7 +16,7 @@ from ..settings.fields import Address
 from ..telemetry import mqtt
 from ..telemetry.warnings import Notice
 from .access import check_exposure
-from .hub import Hub
+from .receiver import Receiver
 from .store import open_store
 from .web import application
 
@@ -27,7 +27,7 @@ class Aggregator(NamedTuple):
     http: Address
     #: With no password in it.
     mqtt_url: str
-    hub: Hub
+    receiver: Receiver
 
 
 @contextlib.asynccontextmanager
@@ -46,13 +46,15 @@ async def serve(
             settings = settings.model_copy(update={"mqtt_url": SecretStr(f"mqtt://{address}")})
         url = settings.broker_url()
         assert url is not None
-        hub = Hub(settings, database, notice)
+        receiver = Receiver(settings, database, notice)
 
         # aiohttp logs a traceback for each garbled request, which anyone who can connect could flood.
         quiet = logging.Logger("http")
         quiet.addHandler(logging.lastResort or logging.NullHandler())
         quiet.addFilter(lambda record: not record.exc_info or "aiohttp" not in str(record.exc_info[0]))
-        runner = web.AppRunner(application(hub, settings), access_log=None, logger=quiet, shutdown_timeout=1)
+        runner = web.AppRunner(
+            application(receiver, settings), access_log=None, logger=quiet, shutdown_timeout=1
+        )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
         try:
@@ -61,13 +63,13 @@ async def serve(
             reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror or error
             raise CommandError(f"Cannot listen on HPD_HTTP_ADDR={settings.http_addr}: {reason}.") from None
 
-        running = asyncio.create_task(hub.run())
+        running = asyncio.create_task(receiver.run())
         stack.push_async_callback(_stop, running)
         # If the loop fails, so does whoever entered: an aggregator that only looks alive is worse than none.
         owner = asyncio.current_task()
         running.add_done_callback(lambda _: running.cancelled() or (owner and owner.cancel()))
         http = Address(settings.http_addr.host, runner.addresses[0][1])
-        yield Aggregator(http, f"{'mqtts' if url.tls else 'mqtt'}://{url.address}", hub)
+        yield Aggregator(http, f"{'mqtts' if url.tls else 'mqtt'}://{url.address}", receiver)
 
 
 @contextlib.asynccontextmanager
@@ -75,7 +77,7 @@ async def serve_locally(settings: Settings) -> AsyncIterator[Aggregator]:
     """The embedded broker and an aggregator, ready and quiet, on free loopback ports and with no token."""
     private = Settings({}, node=settings.node, state_dir=settings.state_dir, http_addr="127.0.0.1:0")
     async with serve(private, lambda *_: None, broker_port=0) as aggregator:
-        await aggregator.hub.tried.wait()
+        await aggregator.receiver.connection_attempted.wait()
         yield aggregator
 
 

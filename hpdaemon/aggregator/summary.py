@@ -7,7 +7,7 @@ from statistics import median
 from typing import Any
 
 from ..protocol.events import VERSION, timestamp
-from .goodput import Generation, Span, account, spans
+from .goodput import Generation, Span, break_down_time, spans
 from .runs import VERDICTS, Finding, Run
 from .series import Series
 
@@ -31,7 +31,9 @@ class RunView:
         ending = run.ending
         warnings = self._warnings()
         tail = "shutdown" if ending else "hang" if any(w.kind == "hang_suspected" for w in warnings) else None
-        spent = account(self._generations, run.started, ending.ts if ending else run.updated, tail)
+        breakdown = break_down_time(
+            self._generations, run.started, ending.ts if ending else run.updated, tail
+        )
         return {
             "v": VERSION,
             "job": run.job,
@@ -46,8 +48,8 @@ class RunView:
                 {rank.node for rank in run.ranks.values() if rank.generation == run.newest} or run.nodes
             ),
             "step": self._spans[run.newest].end if self._newest else 0,
-            "step_time_s": self._typical("step_time_s"),
-            "steps_per_s": self._typical("steps_per_s"),
+            "step_time_s": self._median_over_ranks("step_time_s"),
+            "steps_per_s": self._median_over_ranks("steps_per_s"),
             "exit_code": ending and ending.exit_code,
             "reason": ending and ending.reason,
             "incidents": sum(run.causes.values()),
@@ -55,11 +57,11 @@ class RunView:
             "last_incident": self._finding(run.incidents[-1], "cause") if run.incidents else None,
             "warnings": [self._finding(warning, "kind") for warning in warnings],
             "stress": {verdict: run.verdicts.get(verdict, 0) for verdict in VERDICTS},
-            "wall_s": spent.wall_s,
-            "goodput": spent.kept_s / spent.wall_s if spent.wall_s > 0 else None,
-            "goodput_assumed": spent.assumed,
-            "time_lost_s": spent.lost_s,
-            "steps_redone": spent.steps_redone,
+            "wall_s": breakdown.wall_s,
+            "goodput": breakdown.kept_s / breakdown.wall_s if breakdown.wall_s > 0 else None,
+            "goodput_assumed": breakdown.assumed,
+            "time_lost_s": breakdown.lost_s,
+            "steps_redone": breakdown.steps_redone,
             "metrics": {
                 name: shown for name, series in run.series.items() if (shown := self._metric(series))
             },
@@ -88,7 +90,7 @@ class RunView:
     def rounds(self) -> list[dict[str, Any]]:
         places = ((map(int, key.split(".")), verdict) for key, verdict in self._run.rounds.items())
         return [
-            {"generation": generation, "step": self._position(generation, step), "verdict": verdict}
+            {"generation": generation, "step": self._job_step(generation, step), "verdict": verdict}
             for (generation, step), verdict in places
         ]
 
@@ -99,7 +101,7 @@ class RunView:
                 "rank": index,
                 "node": rank.node,
                 "generation": rank.generation,
-                "step": self._position(rank.generation, rank.step),
+                "step": self._job_step(rank.generation, rank.step),
                 "exit_code": rank.exit_code,
                 "verdict": rank.verdict,
                 **rank.vitals,
@@ -127,13 +129,13 @@ class RunView:
             return "starting"
         return "running" if newest.cause is None else "restarting"
 
-    def _position(self, generation: int, step: int | None) -> int | None:
+    def _job_step(self, generation: int, step: int | None) -> int | None:
         span = self._spans.get(generation)
         if step is None or span is None:
             return step
         return max(step + span.offset, span.begin)
 
-    def _typical(self, name: str) -> float | None:
+    def _median_over_ranks(self, name: str) -> float | None:
         run = self._run
         values = [
             r.vitals[name] for r in run.ranks.values() if r.generation == run.newest and name in r.vitals
@@ -165,7 +167,7 @@ class RunView:
             kind_key: finding.kind,
             "ts": timestamp(finding.ts),
             "generation": finding.generation,
-            "step": self._position(finding.generation, finding.step),
+            "step": self._job_step(finding.generation, finding.step),
             "culprits": finding.culprits,
             "culprit_nodes": finding.nodes,
             "summary": finding.summary,
@@ -176,9 +178,9 @@ class RunView:
         if (reading := series.whole or series.latest) is None:
             return None
         shown = {"value": reading.value, "min": reading.low, "max": reading.high, "reports": reading.reports}
-        shown["step"] = self._position(reading.generation, reading.step)
+        shown["step"] = self._job_step(reading.generation, reading.step)
         if series.better is None:
             return shown
         best = series.best
-        best_step = best and self._position(best.generation, best.step)
+        best_step = best and self._job_step(best.generation, best.step)
         return shown | {"better": series.better, "best": best and best.value, "best_step": best_step}

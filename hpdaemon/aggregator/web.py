@@ -18,9 +18,9 @@ from ..errors import did_you_mean
 from ..protocol.events import timestamp
 from ..settings import Settings
 from . import prometheus
-from .access import guard, refusal
-from .hub import SKIP_REASONS, Hub
+from .access import guard, json_error
 from .problems import first_of_each_kind, job_problems, node_problems, open_problems
+from .receiver import SKIP_REASONS, Receiver
 from .runs import Run
 from .search import Count, Search, find
 from .store import database_path
@@ -72,17 +72,17 @@ def _read(request: web.Request, model: type[Query]) -> Query:
     try:
         return model.model_validate(given)
     except ValidationError as error:
-        fault = error.errors()[0]
-        name = str(fault["loc"][0])
-        if fault["type"] == "extra_forbidden":
+        first_error = error.errors()[0]
+        name = str(first_error["loc"][0])
+        if first_error["type"] == "extra_forbidden":
             sentence = f"{name[:100]} is not a parameter here.{did_you_mean(name, model.model_fields)}"
         elif name in ("since", "until"):
             sentence = f"{name} should be an ISO 8601 time, such as 2026-01-31T09:00:00Z."
         elif name == "cursor":
             sentence = "cursor should be the `next` of an earlier page."
         else:
-            sentence = f"{name}: {fault['msg']}."
-        raise refusal(web.HTTPBadRequest, sentence) from None
+            sentence = f"{name}: {first_error['msg']}."
+        raise json_error(web.HTTPBadRequest, sentence) from None
 
 
 def _json(value: object, status: int = 200) -> web.Response:
@@ -99,17 +99,18 @@ def _page(key: str, items: list[Any], query: _Paged) -> web.Response:
 
 
 class _Routes:
-    def __init__(self, hub: Hub, settings: Settings) -> None:
-        self._hub = hub
-        self._fleet = hub.fleet
+    def __init__(self, receiver: Receiver, settings: Settings) -> None:
+        self._receiver = receiver
+        self._fleet = receiver.fleet
         self._settings = settings
-        self._registry = prometheus.registry(hub)
+        self._registry = prometheus.registry(receiver)
         self._searches = asyncio.Semaphore(MAX_SEARCHES)
 
     async def health(self, _: web.Request) -> web.Response:
-        well = self._hub.connected and not self._hub.warnings.sentences
+        healthy = self._receiver.connected and not self._receiver.warnings.sentences
         return _json(
-            {"status": "ok" if well else "failing", "broker": self._hub.connected}, 200 if well else 503
+            {"status": "ok" if healthy else "failing", "broker": self._receiver.connected},
+            200 if healthy else 503,
         )
 
     async def metrics(self, _: web.Request) -> web.Response:
@@ -119,10 +120,10 @@ class _Routes:
 
     async def fleet(self, request: web.Request) -> web.Response:
         _read(request, _Query)
-        self._hub.refresh()
+        self._receiver.refresh()
         now, url = time.time(), self._settings.broker_url()
-        clock = self._fleet.clock(now)
-        problems = open_problems(self._fleet, self._hub.warnings.sentences, now)
+        clock = self._fleet.silence_clock(now)
+        problems = open_problems(self._fleet, self._receiver.warnings.sentences, now)
         versions = [node.versions(clock) for node in self._fleet.nodes.values()]
         return _json(
             {
@@ -135,24 +136,24 @@ class _Routes:
                 "jobs": Counter(summary["state"] for summary, _ in self._fleet.summaries.values()),
                 "problems": [problem._asdict() for problem in first_of_each_kind(problems, MAX_PROBLEMS)],
                 "problems_by_kind": Counter(problem.kind for problem in problems),
-                "skipped": {reason: self._hub.counts[reason] for reason in SKIP_REASONS},
+                "skipped": {reason: self._receiver.counts[reason] for reason in SKIP_REASONS},
             }
         )
 
     async def nodes(self, request: web.Request) -> web.Response:
-        clock = self._fleet.clock(time.time())
+        clock = self._fleet.silence_clock(time.time())
         nodes = [self._fleet.nodes[name].brief(name, clock) for name in sorted(self._fleet.nodes)]
         return _page("nodes", nodes, _read(request, _Paged))
 
     async def node(self, request: web.Request) -> web.Response:
-        name, clock = _read(request, _OfNode).node, self._fleet.clock(time.time())
+        name, clock = _read(request, _OfNode).node, self._fleet.silence_clock(time.time())
         if (node := self._fleet.nodes.get(name)) is None:
-            raise refusal(web.HTTPNotFound, f"No node named {name} has been heard from.")
+            raise json_error(web.HTTPNotFound, f"No node named {name} has been heard from.")
         problems = [problem._asdict() for problem in node_problems(name, node, clock)]
         return _json(node.detail(name, clock) | {"problems": problems})
 
     async def jobs(self, request: web.Request) -> web.Response:
-        self._hub.refresh()
+        self._receiver.refresh()
         jobs = sorted((summary for summary, _ in self._fleet.summaries.values()), key=lambda s: s["started"])
         jobs.sort(key=lambda summary: (summary["state"] in _ACTIVE, summary["state"] == "restarting"))
         return _page("jobs", jobs[::-1], _read(request, _Paged))
@@ -184,24 +185,24 @@ class _Routes:
         run = self._run(query)
         if query.name not in run.series:
             hint = did_you_mean(query.name, run.series)
-            raise refusal(web.HTTPNotFound, f"{run.job} has no metric named {query.name}.{hint}")
-        return _json(RunView(run).series(self._hub.database, query.name))
+            raise json_error(web.HTTPNotFound, f"{run.job} has no metric named {query.name}.{hint}")
+        return _json(RunView(run).series(self._receiver.database, query.name))
 
     async def event(self, request: web.Request) -> web.Response:
         wanted = _read(request, _OfEvent).id
-        row = self._hub.database.execute("SELECT body FROM events WHERE id = ?", (wanted,)).fetchone()
+        row = self._receiver.database.execute("SELECT body FROM events WHERE id = ?", (wanted,)).fetchone()
         if row is None:
-            raise refusal(web.HTTPNotFound, f"Event {wanted} is not here. Retention may have deleted it.")
+            raise json_error(web.HTTPNotFound, f"Event {wanted} is not here. Retention may have deleted it.")
         return web.Response(text=row[0], content_type="application/json")
 
     async def events(self, request: web.Request) -> web.Response:
         search, path = _read(request, Search), database_path(self._settings.state_dir)
         try:
             async with self._searches:
-                page = await asyncio.to_thread(find, path, search, self._hub.ingest.latest)
+                page = await asyncio.to_thread(find, path, search, self._receiver.ingest.latest)
         except sqlite3.Error as error:
             sentence = f"The search failed ({error}). If it took too long, narrow it with `since`."
-            raise refusal(web.HTTPServiceUnavailable, sentence) from None
+            raise json_error(web.HTTPServiceUnavailable, sentence) from None
         tail = json.dumps({"next": page.next, "follow": page.follow})[1:].encode()
         body = b'{"events":[%s],%s' % (b",".join(page.bodies), tail)
         return web.Response(body=body, content_type="application/json")
@@ -209,7 +210,7 @@ class _Routes:
     def _run(self, query: _OfJob) -> Run:
         if (run := self._fleet.run(query.job, query.run)) is None:
             what = f"No job named {query.job}" if query.run is None else f"No run {query.run} of {query.job}"
-            raise refusal(web.HTTPNotFound, f"{what} has been heard from.")
+            raise json_error(web.HTTPNotFound, f"{what} has been heard from.")
         return run
 
 
@@ -217,8 +218,8 @@ async def _index(_: web.Request) -> web.FileResponse:
     return web.FileResponse(DASHBOARD / "index.html")
 
 
-def application(hub: Hub, settings: Settings) -> web.Application:
-    routes = _Routes(hub, settings)
+def application(receiver: Receiver, settings: Settings) -> web.Application:
+    routes = _Routes(receiver, settings)
     app = web.Application(middlewares=[guard(settings)])
     app.router.add_get("/healthz", routes.health)
     app.router.add_get("/metrics", routes.metrics)

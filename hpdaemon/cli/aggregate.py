@@ -73,10 +73,11 @@ async def _aggregate(settings: Settings, log: EventLog, broker_port: int) -> Non
 
 
 async def _keep_status(aggregator: Aggregator) -> NoReturn:
-    hub = aggregator.hub
+    receiver = aggregator.receiver
     while True:
-        counts = f"{len(hub.fleet.nodes)} nodes, {len(hub.fleet.summaries)} jobs"
+        counts = f"{len(receiver.fleet.nodes)} nodes, {len(receiver.fleet.summaries)} jobs"
         notify.send(
-            "STATUS=" + (" ".join(hub.warnings.sentences) or f"Serving http://{aggregator.http}/: {counts}")
+            "STATUS="
+            + (" ".join(receiver.warnings.sentences) or f"Serving http://{aggregator.http}/: {counts}")
         )
         await asyncio.sleep(5)

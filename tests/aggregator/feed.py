@@ -7,8 +7,8 @@ from hpdaemon.protocol.topics import node_topic
 
 
 class Feed:
-    def __init__(self, hub):
-        self.hub = hub
+    def __init__(self, receiver):
+        self.receiver = receiver
         self._sent = Counter()
 
     def events(self, events, stream="s"):
@@ -24,9 +24,9 @@ class Feed:
                     "events": own[start : start + 1000],
                 }
                 self._sent[node, stream] += len(batch["events"])
-                self.hub.receive(node_topic(node, "events"), json.dumps(batch).encode(), False)
-        self.hub.commit()
+                self.receiver.receive(node_topic(node, "events"), json.dumps(batch).encode(), False)
+        self.receiver.commit()
 
     def status(self, node, status, *, retained=False):
-        self.hub.receive(node_topic(node, "status"), json.dumps(status).encode(), retained)
-        self.hub.commit()
+        self.receiver.receive(node_topic(node, "status"), json.dumps(status).encode(), retained)
+        self.receiver.commit()

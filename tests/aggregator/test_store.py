@@ -15,13 +15,13 @@ from tests.brokers import event
 DAY = 86400
 
 
-def names(hub):
-    return dict(hub.database.execute("SELECT event, count(*) FROM events GROUP BY 1"))
+def names(receiver):
+    return dict(receiver.database.execute("SELECT event, count(*) FROM events GROUP BY 1"))
 
 
-def sweep(hub, now):
-    hub.fleet.save(now)
-    return [job for gone in hub.retention.sweep(now) for job in gone]
+def sweep(receiver, now):
+    receiver.fleet.save(now)
+    return [job for gone in receiver.retention.sweep(now) for job in gone]
 
 
 def test_a_newer_database_is_refused_untouched(tmp_path):
@@ -42,94 +42,100 @@ def test_a_damaged_database_is_refused_with_the_way_out(tmp_path):
         pass
 
 
-async def test_nothing_is_acknowledged_or_lost_while_the_disk_is_full(open_hub):
-    hub, feed = open_hub()
+async def test_nothing_is_acknowledged_or_lost_while_the_disk_is_full(open_receiver):
+    receiver, feed = open_receiver()
     events = [event("tick", n=n, padding="x" * 1000) for n in range(200)]
-    pages = hub.database.execute("PRAGMA page_count").fetchone()[0]
-    hub.database.execute(f"PRAGMA max_page_count={pages}")
+    pages = receiver.database.execute("PRAGMA page_count").fetchone()[0]
+    receiver.database.execute(f"PRAGMA max_page_count={pages}")
     feed.events(events)
-    assert "cannot be written" in hub.warnings.sentences[0]
-    assert hub.ingest.answer("node", Position("s", 200), "a") == ("s", 0, "a")
-    hub.database.execute("PRAGMA max_page_count=100000")
-    hub.commit()
-    assert names(hub) == {"tick": 200}
-    assert hub.warnings.sentences == []
+    assert "cannot be written" in receiver.warnings.sentences[0]
+    assert receiver.ingest.answer("node", Position("s", 200), "a") == ("s", 0, "a")
+    receiver.database.execute("PRAGMA max_page_count=100000")
+    receiver.commit()
+    assert names(receiver) == {"tick": 200}
+    assert receiver.warnings.sentences == []
 
 
-async def test_by_size_metrics_go_first_and_their_chart_stays(open_hub):
-    hub, feed = open_hub(HPD_RETENTION_SIZE="1MiB")
+async def test_by_size_metrics_go_first_and_their_chart_stays(open_receiver):
+    receiver, feed = open_receiver(HPD_RETENTION_SIZE="1MiB")
     story = Story().start().say("note", logger="train").train(1500).incident()
     feed.events(story.events)
-    sweep(hub, time.time())
-    left = names(hub)
-    assert used_bytes(hub.database) <= 2**20
+    sweep(receiver, time.time())
+    left = names(receiver)
+    assert used_bytes(receiver.database) <= 2**20
     assert 0 < left["metrics"] < 6000
     assert (left["note"], left["incident"], left["job_started"]) == (1, 1, 2)
-    assert RunView(hub.fleet.run("gpt")).series(hub.database, "loss")["points"][0]["step"] <= 1
+    assert RunView(receiver.fleet.run("gpt")).series(receiver.database, "loss")["points"][0]["step"] <= 1
 
 
-async def test_by_size_logs_go_before_lifecycle_events_and_incidents(open_hub):
-    hub, feed = open_hub(HPD_RETENTION_SIZE="1MiB")
+async def test_by_size_logs_go_before_lifecycle_events_and_incidents(open_receiver):
+    receiver, feed = open_receiver(HPD_RETENTION_SIZE="1MiB")
     story = Story().start().train(5).incident()
     for number in range(3000):
         story.say("chatter", logger="train", n=number, padding="x" * 500)
     feed.events(story.of("n1") + story.of("n0"))
-    sweep(hub, time.time())
-    left = names(hub)
+    sweep(receiver, time.time())
+    left = names(receiver)
     assert "metrics" not in left
     assert 0 < left["chatter"] < 3000
     assert (left["incident"], left["job_started"]) == (1, 2)
 
 
-async def test_by_age_all_goes_by_when_it_arrived_and_a_resend_is_still_known(open_hub):
-    hub, feed = open_hub(HPD_RETENTION_AGE="7d")
+async def test_by_age_all_goes_by_when_it_arrived_and_a_resend_is_still_known(open_receiver):
+    receiver, feed = open_receiver(HPD_RETENTION_AGE="7d")
     events = Story(at=1000).start().train(3).finish().events
     feed.events(events)
     feed.status("n0", status(at=time.time()))
-    hub.refresh()
-    assert sweep(hub, time.time() + 6 * DAY) == []
-    assert sum(names(hub).values()) == len(events)
-    assert sweep(hub, time.time() + 8 * DAY) == ["gpt"]
-    assert (names(hub), hub.fleet.summaries, hub.fleet.nodes) == ({}, {}, {})
-    assert hub.database.execute("SELECT count(*) FROM points").fetchone() == (0,)
-    hub, feed = open_hub()
+    receiver.refresh()
+    assert sweep(receiver, time.time() + 6 * DAY) == []
+    assert sum(names(receiver).values()) == len(events)
+    assert sweep(receiver, time.time() + 8 * DAY) == ["gpt"]
+    assert (names(receiver), receiver.fleet.summaries, receiver.fleet.nodes) == ({}, {}, {})
+    assert receiver.database.execute("SELECT count(*) FROM points").fetchone() == (0,)
+    receiver, feed = open_receiver()
     feed.events(events)
-    assert (names(hub), hub.counts["repeated"], hub.ingest.latest) == ({}, len(events), len(events))
+    assert (names(receiver), receiver.counts["repeated"], receiver.ingest.latest) == (
+        {},
+        len(events),
+        len(events),
+    )
 
 
-def read_all(folder, hub, between=lambda: None, **filters):
+def read_all(folder, receiver, between=lambda: None, **filters):
     found, cursor = [], None
     while True:
-        page = find(database_path(folder), Search(limit=7, cursor=cursor, **filters), hub.ingest.latest)
+        page = find(database_path(folder), Search(limit=7, cursor=cursor, **filters), receiver.ingest.latest)
         found += map(json.loads, page.bodies)
         if (cursor := page.next) is None:
             return found
         between()
 
 
-async def test_pages_are_in_order_of_time_across_nodes_and_hold_still_while_events_arrive(open_hub, tmp_path):
-    hub, feed = open_hub()
+async def test_pages_are_in_order_of_time_across_nodes_and_hold_still_while_events_arrive(
+    open_receiver, tmp_path
+):
+    receiver, feed = open_receiver()
     events = [event("tick", node=f"n{n % 2}", n=n, at=1000 + n) for n in range(60)]
     feed.events(events)
 
     def arrive():
         feed.events([event("tick", node="late", n=-1, at=1050)])
 
-    assert [each["n"] for each in read_all(tmp_path, hub, arrive)] == list(range(60))
-    assert [each["n"] for each in read_all(tmp_path, hub, order="newest", node="n1")] == list(
+    assert [each["n"] for each in read_all(tmp_path, receiver, arrive)] == list(range(60))
+    assert [each["n"] for each in read_all(tmp_path, receiver, order="newest", node="n1")] == list(
         range(59, 0, -2)
     )
 
 
-async def test_a_stream_keeps_its_order_when_its_clock_steps_back_or_stands_still(open_hub, tmp_path):
-    hub, feed = open_hub()
+async def test_a_stream_keeps_its_order_when_its_clock_steps_back_or_stands_still(open_receiver, tmp_path):
+    receiver, feed = open_receiver()
     times = [5000] * 20 + [100, 4e9, 6000]
     feed.events([event("tick", n=n, at=at) for n, at in enumerate(times)])
-    assert [each["n"] for each in read_all(tmp_path, hub)] == list(range(len(times)))
+    assert [each["n"] for each in read_all(tmp_path, receiver)] == list(range(len(times)))
 
 
-async def test_every_mix_of_filters_finds_what_a_plain_loop_finds(open_hub, tmp_path):
-    hub, feed = open_hub()
+async def test_every_mix_of_filters_finds_what_a_plain_loop_finds(open_receiver, tmp_path):
+    receiver, feed = open_receiver()
     job = "a'; DROP TABLE events; --%"
     events = [
         event(name, level=level, job=job if n % 3 else None, node=f"n{n % 2}", rank=n % 5, at=1000 + n)
@@ -151,6 +157,6 @@ async def test_every_mix_of_filters_finds_what_a_plain_loop_finds(open_hub, tmp_
     for mask in range(2 ** len(tests)):
         chosen = {name: test for bit, (name, test) in enumerate(tests.items()) if mask >> bit & 1}
         expected = [each for each in events if all(holds(each) for _, holds in chosen.values())]
-        assert read_all(tmp_path, hub, **{name: value for name, (value, _) in chosen.items()}) == expected, (
-            chosen
-        )
+        assert (
+            read_all(tmp_path, receiver, **{name: value for name, (value, _) in chosen.items()}) == expected
+        ), chosen

@@ -205,11 +205,13 @@ def test_a_warning_names_the_node_of_its_culprit():
     assert [problem.node for problem in job_problems(summary(story.events))] == ["n1"]
 
 
-async def test_a_fault_outside_any_job_is_a_problem_for_a_day_or_until_the_node_is_released(open_hub):
+async def test_a_fault_outside_any_job_is_a_problem_for_a_day_or_until_the_node_is_released(open_receiver):
     def problems(later=0):
-        return {(p.kind, p.severity, p.summary) for p in open_problems(hub.fleet, [], time.time() + later)}
+        return {
+            (p.kind, p.severity, p.summary) for p in open_problems(receiver.fleet, [], time.time() + later)
+        }
 
-    hub, feed = open_hub()
+    receiver, feed = open_receiver()
     found = {"job": None, "check": "aic", "device": "cuda:3"}
     feed.events(
         [
@@ -219,8 +221,8 @@ async def test_a_fault_outside_any_job_is_a_problem_for_a_day_or_until_the_node_
             event("device_fault", level="warning", summary="It is hot.", job=None),
         ]
     )
-    hub.fleet.save(time.time())
-    hub, feed = open_hub()
+    receiver.fleet.save(time.time())
+    receiver, feed = open_receiver()
     wrong = ("sdc", "error", "Device cuda:3, aic check: A product was wrong.")
     assert problems() == {wrong, ("device_fault", "error", "Xid 79.")}
     assert problems(later=86401) == set()
@@ -264,56 +266,65 @@ ODD_EVENT = st.builds(
 )
 
 
-async def test_no_field_of_any_shape_breaks_a_view_or_its_checkpoint(open_hub):
-    hub, feed = open_hub()
+async def test_no_field_of_any_shape_breaks_a_view_or_its_checkpoint(open_receiver):
+    receiver, feed = open_receiver()
 
     @given(st.lists(ODD_EVENT, max_size=8), st.uuids())
     @settings(max_examples=120)
     def check(events, job):
         feed.events([each | {"job": str(job)} for each in events])
-        hub.fleet.save(time.time())
-        if run := hub.fleet.run(str(job)):
+        receiver.fleet.save(time.time())
+        if run := receiver.fleet.run(str(job)):
             view = RunView(run)
             encode([view.ranks(), view.rounds(), view.incidents(), view.generations()])
-            encode([view.series(hub.database, name) for name in run.series])
+            encode([view.series(receiver.database, name) for name in run.series])
 
     check()
-    hub.refresh()
-    assert len(open_problems(hub.fleet, [], time.time())) > 0
-    before = encode(sorted((job, hub.fleet.summarise(hub.fleet.run(job), 0)) for job in hub.fleet.summaries))
-    hub, _ = open_hub()
+    receiver.refresh()
+    assert len(open_problems(receiver.fleet, [], time.time())) > 0
+    before = encode(
+        sorted(
+            (job, receiver.fleet.summarise(receiver.fleet.run(job), 0)) for job in receiver.fleet.summaries
+        )
+    )
+    receiver, _ = open_receiver()
     assert (
-        encode(sorted((job, hub.fleet.summarise(hub.fleet.run(job), 0)) for job in hub.fleet.summaries))
+        encode(
+            sorted(
+                (job, receiver.fleet.summarise(receiver.fleet.run(job), 0))
+                for job in receiver.fleet.summaries
+            )
+        )
         == before
     )
 
 
-async def test_after_a_crash_the_views_are_what_they_would_have_been(open_hub):
-    def views(hub):
-        view = RunView(hub.fleet.run("gpt"))
-        return view.summary(silent=False), view.ranks(), view.series(hub.database, "loss")
+async def test_after_a_crash_the_views_are_what_they_would_have_been(open_receiver):
+    def views(receiver):
+        view = RunView(receiver.fleet.run("gpt"))
+        return view.summary(silent=False), view.ranks(), view.series(receiver.database, "loss")
 
     events = crash_and_resume().events
-    hub, feed = open_hub()
+    receiver, feed = open_receiver()
     feed.events(events[:301])
-    hub.fleet.save(time.time())
+    receiver.fleet.save(time.time())
     feed.events(events[301:])
-    expected = views(hub)
-    assert views(open_hub()[0]) == expected
+    expected = views(receiver)
+    assert views(open_receiver()[0]) == expected
     points = expected[2]["points"]
     assert [point["step"] for point in points] == [*range(1, 101), *range(81, 131)]
 
 
-async def test_a_long_run_keeps_a_bounded_chart_with_exact_means_and_its_spike(open_hub):
-    hub, feed = open_hub()
+async def test_a_long_run_keeps_a_bounded_chart_with_exact_means_and_its_spike(open_receiver):
+    receiver, feed = open_receiver()
     values = [random.Random(step).random() for step in range(6000)]
     values[4321] = 50.0
     for start in range(0, len(values), 1500):
         feed.events(
             [event("metrics", rank=0, step=s, values={"x": values[s]}) for s in range(start, start + 1500)]
         )
-        hub.fleet.save(time.time())
-    chart = RunView(hub.fleet.run("job")).series(hub.database, "x")
+        receiver.fleet.save(time.time())
+    chart = RunView(receiver.fleet.run("job")).series(receiver.database, "x")
     width = chart["steps_per_point"]
     assert series.MAX_POINTS / 3 < len(chart["points"]) <= series.MAX_POINTS
     expected = [statistics.fmean(values[s : s + width]) for s in range(0, len(values), width)]
@@ -321,42 +332,45 @@ async def test_a_long_run_keeps_a_bounded_chart_with_exact_means_and_its_spike(o
     assert max(point["max"] for point in chart["points"]) == 50.0
 
 
-async def test_two_runs_of_one_name_on_one_node_stay_apart_and_the_newer_is_shown(open_hub):
-    hub, feed = open_hub()
+async def test_two_runs_of_one_name_on_one_node_stay_apart_and_the_newer_is_shown(open_receiver):
+    receiver, feed = open_receiver()
     old, new = Story(run="old").start().train(9), Story(run="new", at=1_800_000_000).start().train(4)
     for cut in (slice(10), slice(10, None)):
         feed.events(new.events[cut], stream="b")
         feed.events(old.events[cut], stream="a")
-    hub.refresh()
-    assert hub.fleet.summaries["gpt"][0]["step"] == 4
-    assert hub.fleet.summarise(hub.fleet.run("gpt", "old"), 0)["step"] == 9
+    receiver.refresh()
+    assert receiver.fleet.summaries["gpt"][0]["step"] == 4
+    assert receiver.fleet.summarise(receiver.fleet.run("gpt", "old"), 0)["step"] == 9
 
 
-async def test_what_a_daemon_says_before_a_run_starts_belongs_to_no_run(open_hub):
-    hub, feed = open_hub()
+async def test_what_a_daemon_says_before_a_run_starts_belongs_to_no_run(open_receiver):
+    receiver, feed = open_receiver()
     feed.events([event("waiting", job="gpt", at=1), event("metrics", job="gpt", at=1, values={"load": 1})])
-    assert hub.fleet.run("gpt") is None
+    assert receiver.fleet.run("gpt") is None
     feed.events(Story().start().train(1).finish().events)
     feed.events([event("job_finished", job="gpt", node="n0", run="", exit_code=1)])
-    states = [hub.fleet.summarise(hub.fleet.run("gpt", run), 0)["state"] for run in hub.fleet.run_ids("gpt")]
+    states = [
+        receiver.fleet.summarise(receiver.fleet.run("gpt", run), 0)["state"]
+        for run in receiver.fleet.run_ids("gpt")
+    ]
     assert states == ["failed", "finished"]
 
 
-async def test_a_run_whose_start_went_to_an_earlier_database_stays_one_run(open_hub):
-    hub, feed = open_hub()
+async def test_a_run_whose_start_went_to_an_earlier_database_stays_one_run(open_receiver):
+    receiver, feed = open_receiver()
     story = Story().start().train(50)
     begun = len(story.events)
     feed.events(story.train(10).events[begun:])
-    hub.fleet.save(time.time())
+    receiver.fleet.save(time.time())
     begun = len(story.events)
     feed.events(story.incident().start(resumed_from=55).train(10).finish().events[begun:])
-    assert list(hub.fleet.run_ids("gpt")) == ["r1"]
-    result = hub.fleet.summarise(hub.fleet.run("gpt"), 0)
+    assert list(receiver.fleet.run_ids("gpt")) == ["r1"]
+    result = receiver.fleet.summarise(receiver.fleet.run("gpt"), 0)
     assert (result["state"], result["step"], result["steps_redone"]) == ("finished", 65, 5)
 
 
-async def test_a_script_cannot_fake_an_incident_by_logging_one(open_hub):
-    hub, feed = open_hub()
+async def test_a_script_cannot_fake_an_incident_by_logging_one(open_receiver):
+    receiver, feed = open_receiver()
     story = (
         Story()
         .start()
@@ -365,57 +379,60 @@ async def test_a_script_cannot_fake_an_incident_by_logging_one(open_hub):
         .say("node_quarantined", logger="t")
     )
     feed.events(story.events)
-    assert hub.fleet.summarise(hub.fleet.run("gpt"), 0)["incidents"] == 0
-    assert hub.fleet.nodes["n0"].quarantine is None
+    assert receiver.fleet.summarise(receiver.fleet.run("gpt"), 0)["incidents"] == 0
+    assert receiver.fleet.nodes["n0"].quarantine is None
 
 
-async def test_a_job_goes_silent_with_its_nodes_but_not_while_the_aggregator_is_deaf(open_hub):
+async def test_a_job_goes_silent_with_its_nodes_but_not_while_the_aggregator_has_no_broker(open_receiver):
     def kinds(at):
-        hub.fleet.refresh(at)
-        return sorted(problem.kind for problem in open_problems(hub.fleet, [], at))
+        receiver.fleet.refresh(at)
+        return sorted(problem.kind for problem in open_problems(receiver.fleet, [], at))
 
-    hub, feed = open_hub()
+    receiver, feed = open_receiver()
     now = time.time()
     feed.events(Story(nodes=["n0"]).start().train(1).events)
     feed.status("n0", status("running", job="gpt", at=0))  # a node's wrong clock does not count
     assert kinds(now + 25) == []
     assert kinds(now + 40) == ["job_silent", "node_silent"]
-    hub.fleet.listening(now + 1, connected=False)
+    receiver.fleet.set_connected(now + 1, connected=False)
     assert kinds(now + 400) == []
-    assert open_hub()[0].fleet.run("gpt") is not None
+    assert open_receiver()[0].fleet.run("gpt") is not None
 
 
-async def test_an_old_retained_status_is_not_taken_for_a_heartbeat(open_hub):
-    hub, feed = open_hub()
+async def test_an_old_retained_status_is_not_taken_for_a_heartbeat(open_receiver):
+    receiver, feed = open_receiver()
     feed.status("gone", status(at=time.time() - 300), retained=True)
-    assert hub.fleet.nodes["gone"].state(time.time()) == "silent"
-    hub.receive("hpd/v1/nodes/gone/status", b"", False)
-    hub.commit()
-    assert hub.fleet.nodes == {}
+    assert receiver.fleet.nodes["gone"].state(time.time()) == "silent"
+    receiver.receive("hpd/v1/nodes/gone/status", b"", False)
+    receiver.commit()
+    assert receiver.fleet.nodes == {}
 
 
-async def test_a_reboot_is_no_name_conflict_and_a_late_event_does_not_undo_a_release(open_hub):
-    hub, feed = open_hub()
+async def test_a_reboot_is_no_name_conflict_and_a_late_event_does_not_undo_a_release(open_receiver):
+    receiver, feed = open_receiver()
     now = time.time()
     feed.status("n0", status("quarantined", quarantine="bad GPU", at=now - 5))
-    assert [problem.summary for problem in open_problems(hub.fleet, [], now)] == ["bad GPU"]
+    assert [problem.summary for problem in open_problems(receiver.fleet, [], now)] == ["bad GPU"]
     for _ in range(2):
         feed.status("n0", status(at=now, daemon="after", home="rebooted"))
     feed.events([event("node_quarantined", node="n0", job=None, reason="bad GPU", at=now - 6)])
-    assert open_problems(hub.fleet, [], now) == []
+    assert open_problems(receiver.fleet, [], now) == []
 
 
-async def test_a_node_stored_without_versions_opens_and_then_keeps_them(open_hub):
-    hub, _ = open_hub()
+async def test_a_node_stored_without_versions_opens_and_then_keeps_them(open_receiver):
+    receiver, _ = open_receiver()
     now = time.time()
     daemon = {"home": "h", "host": "a", "version": "0.1.0", "state": "idle", "jobs": [], "problems": []}
-    daemon |= {"heartbeat_s": 3600.0, "since": now, "heard": now, "deaf_since": None}
-    with hub.database:
+    daemon |= {"heartbeat_s": 3600.0, "since": now, "heard": now, "deaf_since": now - 4000}
+    with receiver.database:
         stored = encode([{"heard": now, "daemons": {"d": daemon}}])
-        hub.database.execute("INSERT INTO nodes VALUES ('n', ?)", (stored,))
-    hub, feed = open_hub()
-    assert hub.fleet.nodes["n"].state(now) == "idle"
+        receiver.database.execute("INSERT INTO nodes VALUES ('n', ?)", (stored,))
+    receiver, feed = open_receiver()
+    assert receiver.fleet.nodes["n"].state(now) == "idle"
+    assert "No acknowledgement" in receiver.fleet.nodes["n"].problems(now)[0]
     versions = {"daemon": "2+b", "keeper": "1+a", "ranks": None}
-    feed.status("n", status(at=now, heartbeat_s=3600, versions=versions))
-    hub.fleet.save(now)
-    assert open_hub()[0].fleet.nodes["n"].brief("n", now)["versions"] == versions
+    feed.status("n", status(at=now, heartbeat_s=3600, versions=versions, acknowledged=False))
+    receiver.fleet.save(now)
+    node = open_receiver()[0].fleet.nodes["n"]
+    assert node.brief("n", now)["versions"] == versions
+    assert "No acknowledgement" in node.problems(now)[0]

@@ -27,7 +27,7 @@ async def served(folder, **given):
         serve(loaded, lambda *_: None, broker_port=0) as aggregator,
         aiohttp.ClientSession(f"http://{aggregator.http}") as session,
     ):
-        await aggregator.hub.tried.wait()
+        await aggregator.receiver.connection_attempted.wait()
         yield aggregator, session
 
 
@@ -93,7 +93,7 @@ async def test_without_its_broker_it_still_serves_and_says_so_but_never_the_pass
 
 async def test_a_bad_query_gets_a_sentence(tmp_path):
     async with served(tmp_path) as (aggregator, session):
-        Feed(aggregator.hub).events(Story().start().train(2).events)
+        Feed(aggregator.receiver).events(Story().start().train(2).events)
         for path, expected, words in (
             ("events?nodes=a", 400, "Did you mean node?"),
             ("events?rank=x", 400, "rank: "),
@@ -118,7 +118,7 @@ async def test_lists_come_in_pages_and_the_demo_s_server_takes_no_setting_that_w
     given = {"HPD_STATE_DIR": str(tmp_path), "HPD_HTTP_ADDR": "0.0.0.0:1", "HPD_HTTP_TOKEN": "t"}
     async with serve_locally(settings.load(given)) as aggregator:
         assert aggregator.http.host == "127.0.0.1"
-        Feed(aggregator.hub).events(Story(nodes=[f"n{n}" for n in range(5)]).start().train(1).events)
+        Feed(aggregator.receiver).events(Story(nodes=[f"n{n}" for n in range(5)]).start().train(1).events)
         get = Client(aggregator.http).get
         first = await asyncio.to_thread(get, "ranks", job="gpt", limit=6)
         second = await asyncio.to_thread(get, "ranks", job="gpt", limit=6, cursor=first["next"])
@@ -135,7 +135,7 @@ async def test_the_api_and_prometheus_show_the_versions_of_live_nodes(tmp_path):
     }
     users_run = {"daemon": "0.3.0+cccccccc", "keeper": None, "ranks": None}
     async with served(tmp_path) as (aggregator, session):
-        feed, get = Feed(aggregator.hub), Client(aggregator.http).get
+        feed, get = Feed(aggregator.receiver), Client(aggregator.http).get
         feed.status("reloaded", status(at=now, daemon="user", versions=users_run))
         for name, versions in expected.items():
             feed.status(name, status(at=now, version="0.1.0", versions=versions))
@@ -167,8 +167,8 @@ async def test_versions_of_any_shape_are_cut_or_ignored(tmp_path):
             "types": {"daemon": 1, "keeper": {}, "ranks": ["1"]},
             "long": dict.fromkeys(("daemon", "keeper", "ranks"), '"}\n' * 1000),
         }.items():
-            Feed(aggregator.hub).status(name, status(at=time.time(), versions=versions))
-        assert len(aggregator.hub.fleet.nodes) == 3
+            Feed(aggregator.receiver).status(name, status(at=time.time(), versions=versions))
+        assert len(aggregator.receiver.fleet.nodes) == 3
         (sample,) = (await scrape(session))["hpdaemon_node_info"]
     assert sample.labels.pop("node") == "long"
     assert [len(label) for label in sample.labels.values()] == [nodes.MAX_VERSION_LENGTH] * 3
@@ -177,7 +177,7 @@ async def test_versions_of_any_shape_are_cut_or_ignored(tmp_path):
 async def test_prometheus_labels_are_bounded_and_stay_text(tmp_path):
     odd = 'x"} 1\nhpdaemon_fake{a="\\'
     async with served(tmp_path) as (aggregator, session):
-        feed = Feed(aggregator.hub)
+        feed = Feed(aggregator.receiver)
         feed.events(Story(odd, ["big0", "big1"]).start().train(3).incident(odd).events)
         feed.events([event("metrics", job=odd, rank=0, step=3, values={f"{odd}{n}": n for n in range(99)})])
         feed.events([event("job_started", job=f"job{n}") for n in range(300)])

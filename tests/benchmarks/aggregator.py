@@ -19,7 +19,7 @@ import paho.mqtt.client as paho
 import psutil
 
 from hpdaemon import settings
-from hpdaemon.aggregator.hub import BUSY_GATHER_S, Hub
+from hpdaemon.aggregator.receiver import BUSY_COMMIT_DELAY_S, Receiver
 from hpdaemon.aggregator.store import open_store
 from hpdaemon.protocol.delivery import Batch
 from hpdaemon.protocol.topics import all_nodes, node_topic
@@ -86,7 +86,7 @@ def bare_subscriber(port, path, total, ready, done):
         events = json.loads(message.payload)["events"]
         database.executemany("INSERT INTO events VALUES (?, ?)", [(e["node"], json.dumps(e)) for e in events])
         stored += len(events)
-        if stored == total or time.monotonic() - committed > BUSY_GATHER_S:
+        if stored == total or time.monotonic() - committed > BUSY_COMMIT_DELAY_S:
             database.commit()
             committed = time.monotonic()
         if stored == total:
@@ -226,8 +226,8 @@ def fill(state_dir, nodes, goal):
     """Grow the database through the aggregator's own ingest, with no broker between."""
     with open_store(state_dir) as database:
         database.execute("PRAGMA synchronous=OFF")
-        hub = Hub(settings.load({"HPD_STATE_DIR": str(state_dir)}), database, print)
-        while hub.ingest.latest < goal:
+        receiver = Receiver(settings.load({"HPD_STATE_DIR": str(state_dir)}), database, print)
+        while receiver.ingest.latest < goal:
             batches = []
             for node in nodes:
                 first, events = node.seq + 1, node.events(5, brief=True)
@@ -237,8 +237,8 @@ def fill(state_dir, nodes, goal):
                     )
                     node.seq += 1
                 batches.append((node.name, Batch("s", range(first, node.seq + 1), events, None, None)))
-            hub.fleet.fold(hub.ingest.store(batches, time.time()).stored, time.time())
-        hub.fleet.save(time.time())
+            receiver.fleet.apply(receiver.ingest.store(batches, time.time()).stored, time.time())
+        receiver.fleet.save(time.time())
 
 
 def pages(folder, sizes):

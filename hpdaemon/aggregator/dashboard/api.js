@@ -2,7 +2,7 @@
 
 import { query } from "./dom.js";
 
-export class Refusal extends Error {
+export class ApiError extends Error {
   constructor(status, sentence) {
     super(sentence);
     this.status = status;
@@ -19,6 +19,6 @@ export async function get(route, parameters = {}) {
   const signal = AbortSignal.timeout(route === "events" ? 70_000 : 10_000);
   const response = await fetch(`api/v1/${route}${query(parameters)}`, { headers, signal });
   const answer = await response.json();
-  if (!response.ok) throw new Refusal(response.status, answer.error);
+  if (!response.ok) throw new ApiError(response.status, answer.error);
   return answer;
 }

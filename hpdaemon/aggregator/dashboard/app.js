@@ -1,6 +1,6 @@
 // Picks the view that the URL names, and refreshes it while the tab is visible.
 
-import { Refusal, token } from "./api.js";
+import { ApiError, token } from "./api.js";
 import { card, html, link } from "./dom.js";
 import { eventsView } from "./events.js";
 import { fleetView } from "./fleet.js";
@@ -13,16 +13,16 @@ const VIEWS = new Map([["", fleetView], ["job", jobView], ["node", nodeView], ["
 
 const main = document.querySelector("main");
 const stale = document.querySelector("#stale");
-const pulse = document.querySelector("#pulse");
+const updated = document.querySelector("#updated");
 let current;
 let timer;
-let answered;
+let lastSuccess;
 
 function show(element) {
   if (main.firstChild !== element) main.replaceChildren(element);
 }
 
-const refused = (sentence) => card("Nothing to show", html("p", {}, sentence, " ", link("", {}, "See the fleet.")));
+const errorCard = (sentence) => card("Nothing to show", html("p", {}, sentence, " ", link("", {}, "See the fleet.")));
 
 function askForToken() {
   const pattern = "[ -~]+";
@@ -43,19 +43,19 @@ async function refresh(view) {
     await view.refresh();
     if (view !== current) return;
     show(view.element);
-    answered = new Date().toISOString();
+    lastSuccess = new Date().toISOString();
     stale.hidden = true;
-    pulse.textContent = `Live, ${clock(answered)}`;
+    updated.textContent = `Live, ${clock(lastSuccess)}`;
   } catch (error) {
     if (view !== current) return;
-    pulse.textContent = "";
-    if (error instanceof Refusal) {
+    updated.textContent = "";
+    if (error instanceof ApiError) {
       stale.hidden = true;
       if (error.status === 401) return askForToken();
-      show(refused(error.message));
+      show(errorCard(error.message));
     } else {
       console.warn(error);
-      const shown = answered ? ` What you see is from ${clock(answered)}.` : "";
+      const shown = lastSuccess ? ` What you see is from ${clock(lastSuccess)}.` : "";
       stale.textContent = `The aggregator does not answer.${shown} Trying again.`;
       stale.hidden = false;
     }
@@ -74,7 +74,7 @@ function open() {
   for (const tab of document.querySelectorAll("nav a")) tab.ariaCurrent = tab.hash === `#/${name}` ? "page" : null;
   const moved = current?.name !== name;
   current = VIEWS.get(name)?.(Object.fromEntries(new URLSearchParams(search)));
-  if (!current) return show(refused("There is no such page."));
+  if (!current) return show(errorCard("There is no such page."));
   current.name = name;
   document.title = `${current.title} · hpdaemon`;
   if (moved) scrollTo(0, 0);

@@ -84,8 +84,8 @@ export function chart({ name, points, steps_per_point: stride }, generations, ro
       const title = svg("title", {}, `Stress round at step ${count(step)}: ${verdict}`);
       return svg("path", { class: `round ${tone(verdict)}`, d: `M${x(step)},${BOTTOM + 2}${shape}` }, title);
     });
-  const broken = points.filter((point) => point.non_finite).map((point) =>
-    svg("text", { class: "broken", x: x(point.step), y: TOP + 10, "text-anchor": "middle" }, "×"));
+  const crosses = points.filter((point) => point.non_finite).map((point) =>
+    svg("text", { class: "non-finite", x: x(point.step), y: TOP + 10, "text-anchor": "middle" }, "×"));
 
   const cursor = svg("circle", { class: "dot", r: 4, visibility: "hidden" });
   const caption = html("figcaption", {}, stride > 1 ? `Each point covers ${count(stride)} steps.` : "");
@@ -94,13 +94,13 @@ export function chart({ name, points, steps_per_point: stride }, generations, ro
     const distance = (point) => Math.abs(x(point.step) - ((clientX - box.left) / box.width) * WIDTH);
     const near = points.reduce((best, point) => (distance(point) <= distance(best) ? point : best));
     const spread = near.min !== near.max ? ` (${reading(name, near.min)} to ${reading(name, near.max)})` : "";
-    const odd = near.non_finite ? `, ${count(near.non_finite)} NaN or infinite` : "";
-    caption.textContent = `Step ${count(near.step)}, generation ${near.generation}: ${reading(name, near.value)}${spread}${odd}`;
+    const nonFinite = near.non_finite ? `, ${count(near.non_finite)} NaN or infinite` : "";
+    caption.textContent = `Step ${count(near.step)}, generation ${near.generation}: ${reading(name, near.value)}${spread}${nonFinite}`;
     const place = { cx: x(near.step), cy: y(typeof near.value === "number" ? near.value : high), visibility: "visible" };
     for (const [key, value] of Object.entries(place)) cursor.setAttribute(key, value);
   };
   const frame = { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": `${name} by step`, pointermove };
-  return html("figure", {}, svg("svg", frame, axes, lines, restarts, marks, broken, cursor), caption);
+  return html("figure", {}, svg("svg", frame, axes, lines, restarts, marks, crosses, cursor), caption);
 }
 
 export function legend() {
@@ -113,6 +113,6 @@ export function legend() {
     key(svg("g", { class: "restart" }, svg("line", { x1: 9, x2: 9, y1: 0, y2: 12 })), "incident or restart"),
     key(svg("path", { class: "round good", d: "M9,2l4,8h-8z" }), "stress round passed"),
     key(svg("path", { class: "round bad", d: "M9,0l6,12h-12z" }), "did not pass"),
-    key(svg("text", { class: "broken", x: 4, y: 11 }, "×"), "NaN or infinite"),
+    key(svg("text", { class: "non-finite", x: 4, y: 11 }, "×"), "NaN or infinite"),
   );
 }

@@ -32,10 +32,10 @@ const TONES = {
   busy: ["starting", "waiting", "spare", "stopping"],
   warn: ["restarting", "warning", "inconclusive"],
   bad: ["failed", "silent", "error", "critical", "sdc"],
-  held: ["quarantined"],
-  gone: ["offline"],
+  quarantine: ["quarantined"],
+  absent: ["offline"],
 };
-export const tone = (state) => Object.keys(TONES).find((name) => TONES[name].includes(state)) ?? "calm";
+export const tone = (state) => Object.keys(TONES).find((name) => TONES[name].includes(state)) ?? "neutral";
 export const badge = (text, colour = tone(text)) => html("span", { class: `badge ${colour}` }, text);
 
 /** A heading of the form "name>" is right-aligned, for numbers. */

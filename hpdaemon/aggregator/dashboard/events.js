@@ -24,7 +24,7 @@ export function fields(values) {
   return html("dl", {}, entries.map(([name, value]) => [html("dt", {}, name), html("dd", {}, shown(value))]));
 }
 
-function gist(event) {
+function oneLine(event) {
   if (typeof event.summary === "string" && !("logger" in event)) return event.summary;
   const own = Object.entries(event).filter(([name, value]) => !ENVELOPE.includes(name) && value != null);
   return own.map(([name, value]) => `${name}=${text(value)}`).join(" ").slice(0, 300);
@@ -42,7 +42,7 @@ export function eventList() {
     return html("details", { class: "event", open: opened.has(key), toggle },
       html("summary", {}, muted(clock(event.ts)), html("span", {}, badge(event.level)), html("span", {}, jobLink(event.job)),
         html("span", {}, nodeLink(event.node)), muted(event.rank != null && `rank ${event.rank}`),
-        html("span", {}, html("strong", {}, event.event), " ", gist(event))));
+        html("span", {}, html("strong", {}, event.event), " ", oneLine(event))));
   };
   return (events) => events.map(row);
 }

@@ -72,7 +72,7 @@ function versionsLine(fleet, parameters) {
     "p",
     { class: "chips versions" },
     shown.length > 0 && (mixed ? html("strong", {}, "Mixed versions:") : muted("Version:")),
-    shown.map(([version, total]) => filterChip(parameters, "version", version, mixed ? "warn" : "calm", `${version} on ${plural(total, "node")}`)),
+    shown.map(([version, total]) => filterChip(parameters, "version", version, mixed ? "warn" : "neutral", `${version} on ${plural(total, "node")}`)),
     more > 0 && muted(`and ${count(more)} more`),
     (differing > 0 || parameters.ranks === "other") &&
       filterChip(parameters, "ranks", "other", "warn", `ranks on another version than their daemon: ${plural(differing, "node")}`),

@@ -1,6 +1,6 @@
 // One run of a job: how it is doing, what broke and why, and where its time went.
 
-import { Refusal, get } from "./api.js";
+import { ApiError, get } from "./api.js";
 import { chart, legend } from "./chart.js";
 import { address, badge, card, html, joined, link, muted, nodeLink, part, table } from "./dom.js";
 import { fields } from "./events.js";
@@ -35,7 +35,7 @@ function timeCard({ time_lost_s: lost, wall_s: wall, goodput, goodput_assumed: a
   if (!wall) return null;
   const routine = ["startup", "shutdown", "stress_rounds"];
   const rows = [["kept steps", goodput * wall, "good"], ...Object.entries(lost).map(([cause, seconds]) =>
-    [words(cause), seconds, routine.includes(cause) ? "calm" : "bad"])];
+    [words(cause), seconds, routine.includes(cause) ? "neutral" : "bad"])];
   const bar = (share, colour) => {
     const filled = html("div", { class: `bar ${colour}` });
     filled.style.width = `${share * 100}%`;
@@ -72,7 +72,7 @@ function incidentRow(incident, next, opened) {
       const isObject = evidence && typeof evidence === "object";
       body.replaceChildren(fields(isObject ? evidence : { evidence }));
     } catch (error) {
-      body.replaceChildren(muted(error instanceof Refusal ? error.message : "The aggregator does not answer."));
+      body.replaceChildren(muted(error instanceof ApiError ? error.message : "The aggregator does not answer."));
     }
   };
   const nodes = incident.culprit_nodes.length > 0 && [" on ", joined(incident.culprit_nodes.slice(0, 4).map(nodeLink))];
@@ -96,7 +96,7 @@ function incidentsCard({ incidents, total, recoveries }, job, opened) {
 
 function runChoice({ runs, run }, job) {
   const each = runs.map((other) => html("a", {
-    class: `badge ${other.incidents ? "bad" : "calm"}`, href: address("job", { job, run: other.run }), "aria-current": other.run === run && "true",
+    class: `badge ${other.incidents ? "bad" : "neutral"}`, href: address("job", { job, run: other.run }), "aria-current": other.run === run && "true",
   }, clock(other.started), other.incidents > 0 && `, ${plural(other.incidents, "incident")}`));
   return runs.length > 1 && html("p", { class: "chips runs" }, muted("Runs of this job"), each);
 }
@@ -115,8 +115,8 @@ export function jobView(parameters) {
     const detail = await get("job", { job, run: parameters.run });
     const { summary, generations, stress_rounds: rounds } = detail;
     // A link from an incident knows its time, and the job may have been run again since.
-    const meant = !parameters.run && detail.runs.find(({ started }) => new Date(started) <= new Date(parameters.at));
-    if (meant && meant.run !== summary.run) return location.replace(address("job", { job, run: meant.run }));
+    const linkedRun = !parameters.run && detail.runs.find(({ started }) => new Date(started) <= new Date(parameters.at));
+    if (linkedRun && linkedRun.run !== summary.run) return location.replace(address("job", { job, run: linkedRun.run }));
     const which = { job, run: summary.run };
     const names = [parameters.metric ?? lossName(summary.metrics) ?? "loss", "step_time_s"];
     const [rankPage, ...series] = await Promise.all([

@@ -6,15 +6,15 @@ import { count, duration, rankList, reading } from "./format.js";
 const NUMBERED = 256;
 const SLOW = 1.5;
 
-function condition(rank, summary, blamed) {
+function condition(rank, summary, suspects) {
   const incident = summary.last_incident;
   const culprit = incident?.culprits.includes(rank.rank);
   if (rank.verdict === "sdc") return ["corrupt results", "bad"];
   if (culprit && incident.generation === summary.generation) return ["culprit", "bad"];
-  if (blamed.has(rank.rank)) return blamed.get(rank.rank);
-  if (rank.generation !== summary.generation) return ["not heard from", "gone"];
-  if (rank.exit_code != null) return [rank.exit_code ? "stopped" : "finished", "calm"];
-  if (summary.state !== "running") return [summary.state === "finished" ? "finished" : "not running", "calm"];
+  if (suspects.has(rank.rank)) return suspects.get(rank.rank);
+  if (rank.generation !== summary.generation) return ["not heard from", "absent"];
+  if (rank.exit_code != null) return [rank.exit_code ? "stopped" : "finished", "neutral"];
+  if (summary.state !== "running") return [summary.state === "finished" ? "finished" : "not running", "neutral"];
   if (rank.step_time_s > SLOW * summary.step_time_s) return ["slow", "warn"];
   if (rank.verdict === "inconclusive") return ["inconclusive round", "warn"];
   if (culprit) return ["last incident's culprit", "good marked"];
@@ -34,15 +34,15 @@ function describe(rank, state) {
 
 export function ranksCard(ranks, summary) {
   if (!ranks.length) return card("Ranks", html("p", {}, muted("None has started yet.")));
-  const blamed = new Map();
+  const suspects = new Map();
   for (const { kind, culprits } of summary.warnings) {
     if (kind !== "straggler" && kind !== "hang_suspected") continue;
-    for (const rank of culprits) blamed.set(rank, kind === "straggler" ? ["straggler", "warn"] : ["may hang", "bad"]);
+    for (const rank of culprits) suspects.set(rank, kind === "straggler" ? ["straggler", "warn"] : ["may hang", "bad"]);
   }
   const numbered = ranks.length <= NUMBERED;
   const [nodes, states] = [new Map(), new Map()];
   for (const rank of ranks) {
-    const [state, colour] = condition(rank, summary, blamed);
+    const [state, colour] = condition(rank, summary, suspects);
     const title = describe(rank, state);
     const href = address("events", { job: summary.job, rank: rank.rank });
     if (!nodes.has(rank.node)) nodes.set(rank.node, []);
@@ -51,7 +51,7 @@ export function ranksCard(ranks, summary) {
     states.get(state).members.push(rank.rank);
   }
   const chips = [...states].map(([state, { colour, members }]) =>
-    badge(["good", "calm", "busy"].includes(colour) ? `${count(members.length)} ${state}` : `${state}: ${rankList(members)}`, colour));
+    badge(["good", "neutral", "busy"].includes(colour) ? `${count(members.length)} ${state}` : `${state}: ${rankList(members)}`, colour));
   const groups = [...nodes].map(([node, cells]) => html("div", { class: "cells" }, numbered && nodeLink(node), cells));
   return card(
     ["Ranks ", muted(count(ranks.length))],

@@ -19,9 +19,9 @@ from .ingest import MAX_NAME, Ingest, parse
 from .retention import Retention
 
 #: How long messages gather for one commit. Under load, longer means fewer syncs and acknowledgements.
-GATHER_S, BUSY_GATHER_S = 0.02, 0.25
+COMMIT_DELAY_S, BUSY_COMMIT_DELAY_S = 0.02, 0.25
 BUSY_MESSAGES = 10
-GATHER_BYTES = 2**20
+COMMIT_BYTES = 2**20
 SUMMARIES_EVERY_S = 1.0
 SAVE_EVERY_S = 10.0
 
@@ -30,7 +30,7 @@ SKIP_REASONS = ("malformed", "oversized", "unknown_version", "too_many_nodes")
 _parse_topic = functools.lru_cache(4096)(topics.parse_node_topic)
 
 
-class Hub:
+class Receiver:
     def __init__(self, settings: Settings, database: sqlite3.Connection, notice: Notice) -> None:
         self.database = database
         self.warnings = Warnings(notice)
@@ -42,17 +42,17 @@ class Hub:
         #: Events by what became of them, and messages or events skipped, by reason.
         self.counts: Counter[str] = Counter()
         #: Set once the first attempt to reach the broker is over, however it went.
-        self.tried = asyncio.Event()
+        self.connection_attempted = asyncio.Event()
         self._settings = settings
         self._broker: mqtt.Connection | None = None
         self._batches: list[tuple[str, Batch]] = []
-        self._refused: list[tuple[str, Batch]] = []
-        self._questions: list[tuple[str, Position, str | None]] = []
-        self._gathered = 0
-        self._gather_s = GATHER_S
+        self._failed_batches: list[tuple[str, Batch]] = []
+        self._ack_requests: list[tuple[str, Position, str | None]] = []
+        self._pending_bytes = 0
+        self._commit_delay_s = COMMIT_DELAY_S
         self._timer: asyncio.TimerHandle | None = None
         self._unpublished: dict[str, dict[str, Any]] = {}
-        self._complained: dict[str, float] = {}
+        self._last_warned: dict[str, float] = {}
 
     @property
     def connected(self) -> bool:
@@ -83,29 +83,29 @@ class Hub:
             self._skip(str(error), 1, f"a message on {topic[:300]}")
             return
         # Committing here stops the reading, so a flood queues in the broker and not in our memory.
-        self._gathered += len(payload)
-        if self._gathered >= GATHER_BYTES:
+        self._pending_bytes += len(payload)
+        if self._pending_bytes >= COMMIT_BYTES:
             self.commit()
         elif self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(self._gather_s, self.commit)
+            self._timer = asyncio.get_running_loop().call_later(self._commit_delay_s, self.commit)
 
     def commit(self) -> None:
         """Store what has arrived, and only then acknowledge it."""
         if self._timer is not None:
             self._timer.cancel()
         # Until the database takes what it refused, nodes get no answer, and act as with no aggregator.
-        batches, questions = self._refused or self._batches, self._questions
-        self._batches, self._questions, self._gathered, self._timer = [], [], 0, None
-        self._gather_s = BUSY_GATHER_S if len(batches) > BUSY_MESSAGES else GATHER_S
+        batches, requests = self._failed_batches or self._batches, self._ack_requests
+        self._batches, self._ack_requests, self._pending_bytes, self._timer = [], [], 0, None
+        self._commit_delay_s = BUSY_COMMIT_DELAY_S if len(batches) > BUSY_MESSAGES else COMMIT_DELAY_S
         now = time.time()
         try:
             outcome = self.ingest.store(batches, now)
-            answers = [(question[0], self.ingest.answer(*question)) for question in questions]
+            answers = [(request[0], self.ingest.answer(*request)) for request in requests]
         except sqlite3.Error as error:
-            self._refused = batches
+            self._failed_batches = batches
             self._database_failed("database_failing", error)
             return
-        self._refused = []
+        self._failed_batches = []
         self.warnings.clear("database_failing")
         for node, ack in outcome.acks + answers:
             self._acknowledge(node, ack)
@@ -114,7 +114,7 @@ class Hub:
                 self._skip(name, count, "an event")
             else:
                 self.counts[name] += count
-        self.fleet.fold(outcome.stored, now)
+        self.fleet.apply(outcome.stored, now)
 
     def refresh(self) -> None:
         for summary in self.fleet.refresh(time.time()):
@@ -123,8 +123,8 @@ class Hub:
     def _on_status(self, node: str, status: dict[str, Any], retained: bool) -> None:
         sent, attempt = delivery.read_position(status.get("sent")), status.get("attempt")
         if sent is not None and status.get("state") != delivery.OFFLINE:
-            self._questions.append((node, sent, attempt if delivery.is_label(attempt) else None))
-        if self._refused:
+            self._ack_requests.append((node, sent, attempt if delivery.is_label(attempt) else None))
+        if self._failed_batches:
             status.pop("acknowledged", None)  # that is our doing, and no fault of the node's
         self.fleet.on_status(node, status, time.time(), retained=retained)
 
@@ -135,8 +135,8 @@ class Hub:
     def _skip(self, reason: str, count: int, what: str) -> None:
         self.counts[reason] += count
         now = time.monotonic()
-        if now - self._complained.get(reason, -600.0) >= 600:
-            self._complained[reason] = now
+        if now - self._last_warned.get(reason, -600.0) >= 600:
+            self._last_warned[reason] = now
             why = {
                 "malformed": "is malformed",
                 "oversized": f"is over {delivery.MAX_MESSAGE_BYTES // 2**20} MiB",
@@ -172,26 +172,26 @@ class Hub:
                     await self._listen(broker)
             except mqtt.BrokerError as error:
                 self.warnings.set("mqtt_unavailable", str(error))
-            self.tried.set()
+            self.connection_attempted.set()
             if time.monotonic() - began > 2 * mqtt.ANSWER_S:
                 pauses = mqtt.pauses()
             await asyncio.sleep(next(pauses))
 
     async def _listen(self, broker: mqtt.Connection) -> None:
         self._broker = broker
-        self.fleet.listening(time.time(), connected=True)
+        self.fleet.set_connected(time.time(), connected=True)
         try:
             if not await broker.subscribe([topics.all_nodes("events"), topics.all_nodes("status")]):
                 raise mqtt.BrokerError("The broker's ACL does not let the aggregator read the nodes' topics.")
             if self.warnings.clear("mqtt_unavailable"):
                 self.warnings.tell("mqtt_connected", "Connected to the broker.")
-            self.tried.set()
+            self.connection_attempted.set()
             # A broker that has restarted may have lost what it retained.
             self._unpublished = {job: summary for job, (summary, _) in self.fleet.summaries.items()}
             await broker.unless_lost(asyncio.Future())
         finally:
             self._broker = None
-            self.fleet.listening(time.time(), connected=False)
+            self.fleet.set_connected(time.time(), connected=False)
 
     async def _keep_summarising(self) -> NoReturn:
         while True:
@@ -210,8 +210,8 @@ class Hub:
             self.commit()
             self._save()
             try:
-                for gone in self.retention.sweep(time.time()):
-                    for job in gone:
+                for removed_jobs in self.retention.sweep(time.time()):
+                    for job in removed_jobs:
                         if self._broker is not None:
                             self._broker.send(topics.job_summary(job), "", retain=True)
                     await asyncio.sleep(0.005)

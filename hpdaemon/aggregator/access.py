@@ -41,11 +41,11 @@ def guard(settings: Settings) -> Any:
 
     @web.middleware
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
-        # Any web page can make its own name resolve to 127.0.0.1, but it cannot hide that name.
+        # Against DNS rebinding: a web page can point its name at 127.0.0.1, but cannot fake this header.
         host = _host(request.headers.get("Host", "localhost"))
         if local and not (is_loopback(host) or host in hosts):
             raise json_error(web.HTTPForbidden, "This host name is not served. Add it to HPD_HTTP_HOSTS.")
-        # The page itself holds no data, and asks for the token.
+        # The dashboard's files hold no data, and must load in order to ask for the token.
         if token and not (request.path in ("/", "/healthz") or request.path.startswith("/static/")):
             scheme, _, given = request.headers.get("Authorization", "").partition(" ")
             matches = hmac.compare_digest(given.strip().encode(errors="replace"), token.encode())

@@ -27,7 +27,7 @@ class Client:
     def __init__(self, address: Address, token: str | None = None) -> None:
         self._address = Address(_ANY_ADDRESS.get(address.host, address.host), address.port)
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
-        #: Where `newer` goes on from.
+        #: The cursor from which `newer` continues.
         self._follow: str | None = None
 
     def events(self, **filters: object) -> Iterator[Event]:

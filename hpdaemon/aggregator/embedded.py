@@ -26,7 +26,7 @@ class _Broker(Broker):  # type: ignore[misc]
 @contextlib.asynccontextmanager
 async def embedded_broker(port: int) -> AsyncIterator[Address]:
     """Port 0 takes a free one."""
-    # It logs each lost connection with a traceback.
+    # amqtt logs each lost connection with a traceback.
     for name in ("amqtt", "transitions"):
         logging.getLogger(name).setLevel(logging.CRITICAL + 1)
     broker = _Broker(

@@ -1,7 +1,7 @@
-"""All nodes and runs, folded from stored events.
+"""All nodes and runs, built from stored events.
 
-The views live in memory and are saved now and then, with the id of the last event in them. After a crash,
-the events past that id are folded again, so storing an event never has to wait for a view.
+The views live in memory and are checkpointed periodically, with the id of the last event applied. After a
+crash, the events past that id are applied again, so storing an event never has to wait for a view.
 """
 
 import json
@@ -21,10 +21,10 @@ from .summary import RunView
 
 MAX_NODES = 20_000
 MAX_JOBS = 2000
-#: A job whose nodes do not claim it is silent once its events have stopped for this long too.
+#: A job is silent if no live node reports running it and it has sent no event for this long.
 SILENT_AFTER_S = 5.0
 UNLOAD_AFTER_S = 3600.0
-#: Begins the id of a run until one of its events gives the real one.
+#: The prefix of a run's temporary id, used until one of its events gives the real one.
 PLACEHOLDER_PREFIX = "unknown-"
 
 _LATEST_RUNS = "FROM runs WHERE job = ? ORDER BY started DESC LIMIT 50"
@@ -44,7 +44,7 @@ class Fleet:
         self.reload(now)
 
     def reload(self, now: float) -> None:
-        """Take the runs from the checkpoint, and fold what was stored after it."""
+        """Load the runs from the checkpoint, and apply the events stored after it."""
         read = self._database.execute
         self.saved, self._last_run = read("SELECT folded, last_run FROM checkpoint").fetchone()
         self._applied: int = self.saved
@@ -62,7 +62,7 @@ class Fleet:
             summary = json.loads(text)
             self.summaries[job] = summary, heard
             if summary["exit_code"] is None and summary["state"] != "silent":
-                self.run(job, run)  # so that it can be seen to go silent
+                self.run(job, run)  # load it, so that `refresh` notices if it goes silent
         later = read(
             "SELECT id, stream, ts, body, received FROM events WHERE id > ? ORDER BY id", (self.saved,)
         )
@@ -74,7 +74,7 @@ class Fleet:
         self._disconnected_at = now if not connected else self._disconnected_at
 
     def silence_clock(self, now: float) -> float:
-        """The time by which silence is judged. It stands still while the aggregator itself cannot hear."""
+        """The time used to decide what is silent. It stops while the aggregator has no broker."""
         if self._connected_since is None or now - self._connected_since < SILENT_AFTER_S:
             return min(now, self._disconnected_at)
         return now
@@ -84,7 +84,7 @@ class Fleet:
         for event_id, stream, ts, event in stored:
             self._applied = event_id
             if "logger" in event:
-                continue  # a script may call its own events anything
+                continue  # a script's log event, which may have the same name as one of ours
             name, job = event["event"], event.get("job")
             if name != "metrics" or event.get("rank") is None:
                 if node := self._node(event["node"], now):
@@ -126,7 +126,7 @@ class Fleet:
             query = "SELECT id, state FROM runs WHERE job = ? AND run = ?"
             if (row := self._database.execute(query, (job, run)).fetchone()) is None:
                 return None
-            if row[0] in self._unsaved:  # it has just learnt its real id
+            if row[0] in self._unsaved:  # its temporary id has just been replaced, and that is not saved yet
                 return self._unsaved[row[0]]
             self._runs[job, run] = _RUN.validate_json(row[1])[0]
         return self._runs[job, run]
@@ -139,7 +139,7 @@ class Fleet:
         return dict(sorted(found.values(), key=lambda item: -item[1]))
 
     def incidents_by_run(self, job: str) -> dict[str, int]:
-        """For the runs that `run_ids` gives, without loading them."""
+        """The number of incidents in each run that `run_ids` gives, without loading the runs."""
         query = f"SELECT run, json_extract(summary, '$.incidents') {_LATEST_RUNS}"
         saved: dict[str, int] = dict(self._database.execute(query, (job,)))
         return saved | {run.run: sum(run.causes.values()) for run in self._unsaved.values() if run.job == job}
@@ -231,13 +231,13 @@ class Fleet:
         return self.nodes[name]
 
     def _run_for(self, stream: int, job: str, ts: float, event: Event) -> Run:
-        """Starts and ends name their run. Other events belong to the one that their daemon named last."""
+        """Start and end events carry a run id. Others belong to the run that their stream named last."""
         key, named = (stream, job), event.get("run")
         run = self._bound.get(key) or self._last_named(key)
         if not is_label(named):
             named = None
             if run is None or "run" in event or event["event"] == "job_started":
-                # Its start went to an earlier database, or it ended before it had an id.
+                # The run's start is in an earlier database, or the run ended before it had an id.
                 run = self.run(job)
                 if run is not None and run.ending is not None and ts > run.ending.ts:
                     run = None

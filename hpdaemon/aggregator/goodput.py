@@ -19,7 +19,7 @@ class Generation:
     start: str | None = None
     first: TimedStep | None = None
     resumed_from: int | None = None
-    #: The first and the furthest step that any event has shown.
+    #: The first and the highest step seen in any event.
     seen: TimedStep | None = None
     last: TimedStep | None = None
     #: The cause of the incident that ended it.
@@ -30,7 +30,7 @@ class Generation:
 
     @property
     def first_known(self) -> TimedStep | None:
-        """Its first step. If that event is not here, the first step seen will do, once another follows."""
+        """Its first step. Without a `first_step` event, the first step seen, once a later one is seen."""
         if self.first is None and self.seen and self.last and self.last[0] > self.seen[0]:
             return self.seen
         return self.first
@@ -48,20 +48,20 @@ class Generation:
             self.seen = self.seen or self.last
 
     def end_at(self, step: int, ts: float) -> None:
-        """An ending may come long after its last step, as a hang's does, so the step is dated by the pace."""
+        """Record the last step. Its time is estimated from the step rate, since a hang ends much later."""
         if self.last is not None and (step_s := self.step_s) is not None:
             ts = min(ts, self.last[1] + (step - self.last[0]) * step_s)
         self.record_step(step, ts)
 
 
 class Span(NamedTuple):
-    """A generation in job-wide steps: it began with `begin` behind it, and ended with `end`."""
+    """A generation in job-wide steps: `begin` were complete when it started, and `end` when it ended."""
 
     begin: int
     end: int
-    #: What to add to one of its own step numbers.
+    #: Add this to one of the generation's own step numbers to get the job-wide step.
     offset: int
-    #: Whether it is only assumed to have carried on where the one before stopped.
+    #: True if it did not report where it resumed, and is assumed to continue from the one before.
     assumed: bool
 
 
@@ -96,7 +96,7 @@ class TimeBreakdown(NamedTuple):
     kept_s: float
     lost_s: dict[str, float]
     steps_redone: int
-    #: Whether some steps count as kept only because nothing says otherwise.
+    #: True if some steps count as kept only because the script did not report where it resumed.
     assumed: bool
 
 
@@ -105,8 +105,8 @@ def break_down_time(
 ) -> TimeBreakdown:
     """Split the time from `started` to `until`.
 
-    `tail` names what has followed the last step, if no incident does. None means that the next step is simply
-    under way, and the account then closes at the last one.
+    `tail` is the cause for the time after the last step, unless an incident gives one. None means that the
+    next step is under way, and the breakdown then ends at the last step.
     """
     step_spans = spans(generations)
     lost: dict[str, float] = defaultdict(float)
@@ -114,7 +114,7 @@ def break_down_time(
     clock, loss_cause, redone = started, "startup", 0
     for generation, span in zip(generations, step_spans, strict=True):
         if (first_known := generation.first_known) is None or generation.last is None:
-            # One that failed before any step: from its start, the time is its own incident's.
+            # It failed before its first step, so the time since its start is lost to its own incident.
             if generation.cause is not None:
                 lost[loss_cause] += max(generation.started - clock, 0)
                 clock, loss_cause = max(clock, generation.started), generation.cause

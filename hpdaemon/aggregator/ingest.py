@@ -58,7 +58,7 @@ def seconds(text: object) -> float:
 
 
 def _check_envelope(event: Any) -> float:
-    """Make sure of the envelope, so that nothing downstream has to. Returns the event's time."""
+    """Validate the fields that every event has, so that later code need not. Returns the event's time."""
     if type(event) is not dict:
         raise BadMessageError("malformed")
     get = event.get
@@ -132,7 +132,7 @@ class Ingest:
         return outcome
 
     def answer(self, node: str, sent: Position, attempt: str | None) -> Ack:
-        """The reply to a node that says how far it has sent."""
+        """The acknowledgement for a node whose status says how far it has sent."""
         cursor = max(self._cursor(node, sent.stream), 0)
         return Ack(sent.stream, cursor, attempt if cursor < sent.seq else None)
 
@@ -154,7 +154,7 @@ class Ingest:
         return -1 if stream is None else stream.cursor
 
     def _is_next(self, node: str, batch: Batch) -> bool:
-        """Whether everything that comes before the batch, and can still come, is stored."""
+        """Whether every earlier event that the node can still send is stored already."""
         if batch.chained:
             return batch.after is None or self._cursor(node, batch.after.stream) >= batch.after.seq
         cursor = self._cursor(node, batch.stream)
@@ -185,7 +185,7 @@ class Ingest:
             except BadMessageError as error:
                 outcome.counts[str(error)] += 1
                 continue
-            event["node"] = node  # the broker vouches for the topic, and nobody for the payload
+            event["node"] = node  # from the topic, which the broker's ACL checks, unlike the payload
             if ts > at:
                 at = ts if ts < now else max(now, at)
             event_id += 1

@@ -1,4 +1,4 @@
-"""A node as its status messages and events show it. Several daemons may speak for one node."""
+"""A node as its status messages and events show it. Several daemons may report for one node."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Annotated, Any
@@ -10,14 +10,14 @@ from ..protocol.events import Event, number, printable, shorten, timestamp
 from .ingest import seconds
 
 MISSED_HEARTBEATS = 3
-#: After this long, silence is no longer news.
+#: A node that has been silent for this long counts as offline.
 OFFLINE_AFTER_S = 86400.0
 FAULT_SHOWN_S = 86400.0
 MAX_DAEMONS = 64
 MAX_READINGS = 128
 MAX_VERSION_LENGTH = 64
 
-#: What daemons report. The node shows the first that any of its daemons is in.
+#: The states that daemons report. A node shows the first of these that any of its daemons is in.
 DAEMON_STATES = ("quarantined", "restarting", "stopping", "running", "waiting", "spare", "idle", "unknown")
 STATES = (*DAEMON_STATES, "silent", OFFLINE)
 
@@ -38,6 +38,7 @@ class Versions:
 
 @dataclass(slots=True)
 class Daemon:
+    #: Identifies its machine and state folder.
     home: str
     host: str
     version: str
@@ -47,7 +48,7 @@ class Daemon:
     heartbeat_s: float
     since: float
     heard: float
-    #: Since when it has said that no acknowledgement reaches it.
+    #: Since when it has reported getting no acknowledgements. The alias is its name in the database.
     unacknowledged_since: Annotated[float | None, Field(alias="deaf_since")] = None
     versions: Versions = Versions()
 
@@ -68,17 +69,17 @@ class Fault:
 
 @dataclass(slots=True)
 class Node:
-    """`heard`, `since` and `now` are on the aggregator's clock, so a node's wrong clock cannot silence it."""
+    """`heard`, `since` and `now` are on the aggregator's clock, so a node's wrong clock does not matter."""
 
     heard: float
     daemons: dict[str, Daemon] = field(default_factory=dict)
-    #: How the last daemon went: "exited", or "lost" if the broker published its will.
+    #: How the last daemon ended: "exited", or "lost" if the broker published its will.
     left: str | None = None
     quarantine: str | None = None
     quarantine_ts: float = 0.0
     last_round: tuple[float, str, str] | None = None
     readings: dict[str, float] = field(default_factory=dict)
-    #: What was last found wrong with its hardware, by kind of problem. No job's page would show these.
+    #: The latest hardware fault of each kind. These belong to no job, so no job's page shows them.
     faults: dict[str, Fault] = field(default_factory=dict)
 
     def on_status(self, status: dict[str, Any], now: float, *, retained: bool) -> None:
@@ -89,7 +90,7 @@ class Node:
             self.daemons.pop(name, None)
             self.left = "exited" if status.get("reason") == "exited" else "lost"
             if self.left == "lost":
-                return  # a will is as old as its connection
+                return  # an MQTT will is written at connect time, so the rest of it is stale
         sent = seconds(status["heartbeat"]) if status.get("heartbeat") else now
         heard = min(sent, now) if retained else now
         self.heard = max(self.heard, heard)
@@ -171,7 +172,7 @@ class Node:
         )
 
     def conflicting_hosts(self, now: float) -> list[str]:
-        """The hosts that use this name at once. One that follows another, as in a reboot, is no twin."""
+        """The hosts that use this name at the same time. One after another, as in a reboot, is fine."""
         live = self._live(now).values()
         conflicts = {
             a.home: a.host
@@ -214,7 +215,7 @@ class Node:
         }
 
     def _set_quarantine(self, reason: str | None, ts: float) -> None:
-        """Spooled events may arrive long after the status that overtook them."""
+        """Ignore a stale change: a spooled event may arrive long after a newer status."""
         if ts >= self.quarantine_ts or ts >= self.heard - 1:
             self.quarantine, self.quarantine_ts = reason, ts
 

@@ -25,7 +25,7 @@ class Problem(NamedTuple):
 
 
 def open_problems(fleet: Fleet, own_warnings: list[str], now: float) -> list[Problem]:
-    """`own` are the aggregator's own troubles, which put all the rest in doubt and so come first."""
+    """The aggregator's own warnings come first, because they make the other problems uncertain."""
     found = [
         problem
         for summary, heard in fleet.summaries.values()
@@ -40,7 +40,7 @@ def open_problems(fleet: Fleet, own_warnings: list[str], now: float) -> list[Pro
 
 
 def first_of_each_kind(problems: list[Problem], limit: int) -> list[Problem]:
-    """So that a rack of silent nodes cannot crowd out the one that is quarantined."""
+    """At most `limit` of each kind, so that many silent nodes cannot hide one that is quarantined."""
     seen: Counter[str] = Counter()
     kept = []
     for problem in problems:

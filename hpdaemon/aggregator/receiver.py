@@ -1,4 +1,4 @@
-"""The aggregator's loop: messages in, commits, acknowledgements and summaries out."""
+"""The aggregator's main loop: receive messages, store and acknowledge them, and publish job summaries."""
 
 import asyncio
 import functools
@@ -18,7 +18,7 @@ from .fleet import MAX_NODES, Fleet
 from .ingest import MAX_NAME, Ingest, parse
 from .retention import Retention
 
-#: How long messages gather for one commit. Under load, longer means fewer syncs and acknowledgements.
+#: How long messages are batched for one commit. Under load, longer means fewer syncs and acknowledgements.
 COMMIT_DELAY_S, BUSY_COMMIT_DELAY_S = 0.02, 0.25
 BUSY_MESSAGES = 10
 COMMIT_BYTES = 2**20
@@ -39,9 +39,9 @@ class Receiver:
         self.retention = Retention(
             database, self.fleet, self.ingest, settings.retention_age, settings.retention_size
         )
-        #: Events by what became of them, and messages or events skipped, by reason.
+        #: Counts of stored, repeated and missing events, and of skipped messages and events by reason.
         self.counts: Counter[str] = Counter()
-        #: Set once the first attempt to reach the broker is over, however it went.
+        #: Set once the first attempt to reach the broker has succeeded or failed.
         self.connection_attempted = asyncio.Event()
         self._settings = settings
         self._broker: mqtt.Connection | None = None
@@ -93,7 +93,7 @@ class Receiver:
         """Store what has arrived, and only then acknowledge it."""
         if self._timer is not None:
             self._timer.cancel()
-        # Until the database takes what it refused, nodes get no answer, and act as with no aggregator.
+        # After a failed write, only those batches are retried. Nodes get no ack, so they keep the rest.
         batches, requests = self._failed_batches or self._batches, self._ack_requests
         self._batches, self._ack_requests, self._pending_bytes, self._timer = [], [], 0, None
         self._commit_delay_s = BUSY_COMMIT_DELAY_S if len(batches) > BUSY_MESSAGES else COMMIT_DELAY_S
@@ -125,7 +125,7 @@ class Receiver:
         if sent is not None and status.get("state") != delivery.OFFLINE:
             self._ack_requests.append((node, sent, attempt if delivery.is_label(attempt) else None))
         if self._failed_batches:
-            status.pop("acknowledged", None)  # that is our doing, and no fault of the node's
+            status.pop("acknowledged", None)  # our database is the cause, so do not report the node
         self.fleet.on_status(node, status, time.time(), retained=retained)
 
     def _acknowledge(self, node: str, ack: Ack) -> None:
@@ -201,7 +201,7 @@ class Receiver:
                 for job, summary in self._unpublished.items():
                     self._broker.send(topics.job_summary(job), encode(summary), retain=True)
             self._unpublished.clear()
-            # With very many jobs, summaries come less often and leave ingest its time.
+            # With very many jobs, summarise less often, so that it takes at most a tenth of the time.
             await asyncio.sleep(max(SUMMARIES_EVERY_S, 10 * (time.monotonic() - began)))
 
     async def _keep_saving(self) -> NoReturn:

@@ -9,7 +9,7 @@ from .fleet import Fleet
 from .ingest import Ingest
 
 SLICE = 5000
-#: A stream's cursor is all that keeps a late resend from being stored twice, so it outlives its events.
+#: Only a stream's cursor stops a late resend from being stored twice, so it is kept longer than its events.
 STREAM_AGE_S = 90 * 86400.0
 
 
@@ -22,13 +22,13 @@ class Retention:
         self._ingest = ingest
         self._age = age
         self._size = size
-        #: For each priority, the id up to which nothing of it is left.
+        #: For each priority, the id up to which all of its events have been deleted.
         self._cleared = dict.fromkeys(Priority, 0)
         self._streams_swept = 0.0
         self.deleted = 0
 
     def sweep(self, now: float) -> Iterator[list[str]]:
-        """Each step does one slice, and gives the jobs of which nothing is left after it."""
+        """Each iteration deletes one slice, and yields the jobs whose last run it deleted."""
         if self._age:
             yield from self._by_age(now - self._age)
             if now - self._streams_swept > 3600:
@@ -52,7 +52,7 @@ class Retention:
                 self._fleet.forget_node(name)
 
     def _by_size(self, now: float) -> Iterator[list[str]]:
-        """Metrics go first and live on, thinned, as their charts' points. Incidents go last."""
+        """Delete metrics first, whose charts keep their points, and incidents last."""
         # Events that are not in the checkpoint yet are needed to rebuild the views.
         saved = self._fleet.saved
         for priority in Priority:
@@ -75,7 +75,7 @@ class Retention:
                 and self._ingest.latest > saved
                 and self._newer_events_suffice(priority, saved)
             ):
-                return  # the next sweep can take those, and spare what matters more
+                return  # the next sweep can delete those instead of more important events
 
     def _newer_events_suffice(self, priority: Priority, saved: int) -> bool:
         query = "SELECT total(length(body)) FROM events WHERE id > ? AND +priority <= ?"

@@ -1,4 +1,4 @@
-"""One run of a job, folded from the events of all its nodes, in whatever order the nodes deliver them."""
+"""One run of a job, built from the events of all its nodes, in whatever order the nodes deliver them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ MAX_ROUNDS = 500
 MAX_CULPRIT_NODES = 32
 
 VERDICTS = ("pass", "inconclusive", "sdc")
-#: Ranks send these on a timer, each at whatever step it has reached.
+#: The built-in metrics. Ranks send them on a timer, each at whatever step it has reached.
 VITALS = frozenset({"step_time_s", "steps_per_s", "memory_rss_bytes", "device_memory_bytes"})
 
 _CLEARS = {"hang_cleared": "hang_suspected", "state_copied": "state_not_copied"}
@@ -31,7 +31,7 @@ class Rank:
     generation: int
     step: int | None = None
     exit_code: int | None = None
-    #: The worst of this generation's.
+    #: Its worst stress verdict in this generation.
     verdict: str | None = None
     vitals: dict[str, float] = field(default_factory=dict)
 
@@ -64,10 +64,10 @@ class Run:
     id: int
     job: str
     run: str
-    #: By the nodes' clocks.
+    #: `started` and `updated` are on the nodes' clocks.
     started: float
     updated: float
-    #: By the aggregator's.
+    #: When its last event arrived, on the aggregator's clock.
     heard: float = 0.0
     world_size: int | None = None
     nodes: set[str] = field(default_factory=set)
@@ -87,7 +87,7 @@ class Run:
     left: dict[str, Ending] = field(default_factory=dict)
 
     def apply(self, event_id: int, ts: float, event: Event) -> None:
-        """Take one of hpdaemon's own events. Only its envelope is known to be sound."""
+        """Apply one of hpdaemon's own events. Only the fields that every event has are validated."""
         if ts > self.updated:
             self.updated = ts
         if event["event"] == "metrics":
@@ -116,7 +116,7 @@ class Run:
         return generation
 
     def _rank(self, index: object, generation: Generation, node: str) -> Rank | None:
-        """The rank's row in the grid, unless a later generation has it."""
+        """The rank's record, or None if the index is invalid or a later generation has replaced it."""
         if not is_count(index) or index >= MAX_RANKS:
             return None
         rank = self.ranks.get(index)
@@ -126,7 +126,7 @@ class Run:
         return rank if rank.generation == generation.number else None
 
     def _new_series(self, name: str) -> Series | None:
-        # Room is kept for the vitals, however many names a script makes up.
+        # The built-in metrics always get a series, however many names a script reports.
         if name not in VITALS and (len(self.series) >= MAX_METRICS or len(name) > MAX_METRIC_NAME):
             self.metrics_left_out = True
             return None
@@ -170,7 +170,7 @@ class Run:
             if series := self.series.get(name) or self._new_series(name):
                 if part.get("better") in ("lower", "higher"):
                     series.better = part["better"]
-                # A figure that is job-wide already waits for no other rank's.
+                # A value that is already reduced over the job is complete with one rank's report.
                 reporters = 1 if part.get("whole") is True else generation.world_size or self.world_size
                 series.add_part(generation.number, step, rank, total, count, reporters)
             taken.add(name)
@@ -180,7 +180,7 @@ class Run:
         if len(self.generations) < MAX_GENERATIONS:
             self.started = min(self.started, ts)
         self.world_size = self.world_size or _count(event.get("world_size"))
-        self.left.pop(event["node"], None)  # a restarted daemon takes the run up again
+        self.left.pop(event["node"], None)  # a restarted daemon rejoins the run
 
     def _on_generation_started(self, _: int, ts: float, event: Event) -> None:
         generation = self._generation(ts, event)
@@ -216,7 +216,7 @@ class Run:
     def _on_incident(self, event_id: int, ts: float, event: Event) -> None:
         generation = self._generation(ts, event)
         cause = event.get("cause")
-        # A cause becomes a key and a Prometheus label, so only a few are taken at their word.
+        # A cause becomes a key and a Prometheus label, so their form and number are limited.
         if not (isinstance(cause, str) and cause.isidentifier() and len(cause) <= 32) or (
             cause not in self.causes and len(self.causes) >= 12
         ):
@@ -254,10 +254,10 @@ class Run:
             del self.rounds[next(passed, next(iter(self.rounds)))]
         if rank := self._rank(event.get("rank"), generation, event["node"]):
             rank.verdict = _worse(rank.verdict, verdict)
-        # Ranks run a round side by side, so one rank's time is the job's.
+        # Ranks run a round in parallel, so rank 0's duration is the job's.
         if event.get("rank") == 0 and isfinite(duration := number(event.get("duration_s")) or 0.0):
             generation.stress_s += max(duration, 0.0)
-        if verdict == "sdc" and event.get("rank") is not None:  # a round before the job is its node's affair
+        if verdict == "sdc" and event.get("rank") is not None:  # with no rank, it is shown on the node
             found = self.warnings["sdc"] = _finding(event_id, "sdc", ts, event)
             where = f"Rank {event.get('rank')}, {_text(event.get('check'), 50)} check"
             found.summary = f"{where}: {found.summary.rstrip('.')}."

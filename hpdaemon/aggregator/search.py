@@ -33,7 +33,7 @@ class Search(BaseModel):
     since: Time | None = None
     until: Time | None = None
     metrics: bool = True
-    #: `stored` is the order of arrival, in which a follower misses nothing that comes late.
+    #: `stored` is the order of arrival, so a client that follows it also gets late events.
     order: Literal["oldest", "newest", "stored"] = "oldest"
     limit: int = Field(500, ge=1, le=MAX_PAGE)
     cursor: str | None = Field(None, pattern=r"^\d{1,16}(_\d{1,16}_\d{1,20}(\.\d{1,30})?(e-\d{1,3})?)?$")
@@ -74,13 +74,13 @@ def _conditions(search: Search) -> tuple[list[str], list[Any], str]:
 
 
 def find(path: Path, search: Search, latest: int) -> Page:
-    """`latest` is the newest id stored. Later pages keep to the first one's, so none repeats or skips."""
+    """`latest` is the newest id stored. Later pages reuse the first page's, so paging is stable."""
     conditions, values, index = _conditions(search)
     first, *place = (search.cursor or "").split("_")
     if search.order == "stored":
         source, order = "NOT INDEXED", "id"
         conditions.append("id > ? AND id <= ?")
-        # A cursor from the future is one from an earlier database.
+        # A cursor past the newest id is from an earlier database, so start over.
         values += [int(first) if first and int(first) <= latest else 0, latest]
     else:
         latest = int(first) if first else latest
@@ -89,7 +89,7 @@ def find(path: Path, search: Search, latest: int) -> Page:
         conditions.append("+id <= ?")
         values.append(latest)
         if place:
-            # First, so that SQLite starts its walk here and not at `since`.
+            # Put first, so that SQLite starts its index scan here and not at `since`.
             conditions.insert(0, f"at {beyond}= ? AND (at {beyond} ? OR id {beyond} ?)")
             values[:0] = [float(place[1]), float(place[1]), int(place[0])]
 

@@ -35,7 +35,7 @@ class Reading:
 
 @dataclass(slots=True)
 class Series:
-    #: A point of the chart covers 2**shift steps. It grows with the run, so a chart's cost does not.
+    #: A point of the chart covers 2**shift steps. It grows with the run, which bounds a chart's size.
     shift: int = 0
     saved_points: int = 0
     latest: Reading | None = None
@@ -44,13 +44,13 @@ class Series:
     whole: Reading | None = None
     best: Reading | None = None
     open: dict[str, Reading] = field(default_factory=dict)
-    #: Each rank's (generation, step, turn). An evaluation loop may report many times within one step.
+    #: Each rank's (generation, step, index of its report). An evaluation loop may report often in one step.
     turns: dict[int, tuple[int, int, int]] = field(default_factory=dict)
     #: What has been added since the last checkpoint, by (generation, bucket).
     unsaved: Annotated[dict[tuple[int, int], Point], Field(exclude=True)] = field(default_factory=dict)
 
     def add(self, generation: int, step: int, value: float, total: float, weight: float) -> None:
-        """This runs for every value from every rank."""
+        """A hot path: it runs for every value from every rank."""
         key = generation, step >> self.shift
         point = self.unsaved.get(key)
         if point is None:
@@ -117,7 +117,7 @@ class Series:
             self.best = reading
 
     def save(self, database: sqlite3.Connection, run: int, name: str) -> None:
-        """Add the fresh points to the stored ones, and merge neighbours while there are too many."""
+        """Add the unsaved points to the stored ones, and merge neighbours while there are too many."""
         if not self.unsaved:
             return
         database.executemany(
@@ -127,7 +127,7 @@ class Series:
             "high = max(high, excluded.high), non_finite = non_finite + excluded.non_finite",
             [(run, name, *key, *point) for key, point in self.unsaved.items()],
         )
-        self.saved_points += len(self.unsaved)  # at most; count only when it matters
+        self.saved_points += len(self.unsaved)  # an upper bound, recounted once it passes the limit
         self.unsaved = {}
         which, key = "FROM points WHERE run = ? AND name = ?", (run, name)
         while self.saved_points > MAX_POINTS:
@@ -147,7 +147,7 @@ class Series:
             self.saved_points = len(merged)
 
     def points(self, database: sqlite3.Connection, run: int, name: str) -> list[dict[str, Any]]:
-        """Stored and fresh points in order. `step` is the first of each, in its generation's count."""
+        """Stored and unsaved points in order. `step` is the first of each, in its generation's count."""
         query = f"SELECT generation, bucket, {_COLUMNS} FROM points WHERE run = ? AND name = ?"
         merged = {row[:2]: row[2:] for row in database.execute(query, (run, name))}
         for key, unsaved in self.unsaved.items():

@@ -65,7 +65,7 @@ async def serve(
 
         running = asyncio.create_task(receiver.run())
         stack.push_async_callback(_stop, running)
-        # If the loop fails, so does whoever entered: an aggregator that only looks alive is worse than none.
+        # If the receiver fails, cancel the caller, so that the process exits and does not serve stale data.
         owner = asyncio.current_task()
         running.add_done_callback(lambda _: running.cancelled() or (owner and owner.cancel()))
         http = Address(settings.http_addr.host, runner.addresses[0][1])

@@ -10,7 +10,7 @@ from ..telemetry.database import NewerFormatError, claim, open_database
 from ..telemetry.spool import is_damage
 
 FORMAT = 1
-# `at` orders events: their own time, held back to when they arrived, and never falling within a stream.
+# `at` orders events. It is the event's time, capped at its arrival time, and never decreases within a stream.
 # Metrics (priority 0) are nearly all rows, and stay out of the indexes that people's searches use.
 SCHEMA = """
 CREATE TABLE streams (

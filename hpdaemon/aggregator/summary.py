@@ -26,7 +26,7 @@ class RunView:
         self._newest: Generation | None = run.generations.get(run.newest)
 
     def summary(self, *, silent: bool) -> dict[str, Any]:
-        """`silent` says that no live node claims the job."""
+        """`silent` means that no live node reports running the job."""
         run = self._run
         ending = run.ending
         warnings = self._warnings()
@@ -148,7 +148,7 @@ class RunView:
 
     def _still_matters(self, warning: Finding) -> bool:
         run = self._run
-        if warning.kind == "sdc":  # the weights may carry it, unless they were thrown away
+        if warning.kind == "sdc":  # the weights may be corrupt until the job rolls back
             later = (each for each in self._generations if each.number > warning.generation)
             return not any("rolled_back" in each.recovery for each in later)
         if warning.kind == "state_not_copied":

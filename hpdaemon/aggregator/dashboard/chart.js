@@ -13,7 +13,7 @@ function ticks(low, high, smallest = 0) {
   return Array.from({ length: 7 }, (_, index) => (first + index) * step).filter((tick) => tick <= high);
 }
 
-/** Room for every mean, and for the usual spread over ranks: one rank's spike would flatten the line. */
+/** The y range covers every mean and most of the spread over ranks. Covering one rank's spike would flatten the line. */
 function range(points, fromZero) {
   const usual = (key, share) => points.map((point) => point[key]).sort((a, b) => a - b)[Math.floor((points.length - 1) * share)];
   const values = points.length ? [...points.map((point) => point.value), usual("min", 0.1), usual("max", 0.9)] : [0];

@@ -55,7 +55,7 @@ export function table(headings, rows) {
 
 export const card = (title, ...content) => html("section", { class: "card" }, html("h2", {}, title), content);
 
-/** A part of the page that is rebuilt only when its data changes, and never under someone who is using it. */
+/** A part of the page that is rebuilt only when its data changes, and not while text in it is selected. */
 export function part(attributes = {}) {
   const element = html("div", attributes);
   let shown;

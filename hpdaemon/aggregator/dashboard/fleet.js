@@ -9,7 +9,7 @@ const JOBS = 15;
 const NAMED_NODES = 64;
 const VERSIONS = 8;
 const STATES = ["silent", "quarantined", "restarting", "running", "stopping", "waiting", "spare", "idle", "unknown", "offline"];
-// Colour is never the only sign.
+// Symbols, so that a state is never shown by colour alone.
 const MARKS = { silent: "×", quarantined: "Q", restarting: "R" };
 
 export const lossName = (metrics) => {

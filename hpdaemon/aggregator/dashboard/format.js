@@ -49,7 +49,7 @@ export function age(text) {
   return seconds < 1 ? "now" : `${duration(seconds < 120 ? Math.round(seconds) : seconds)} ago`;
 }
 
-/** The page keeps these up to date. */
+/** A relative time, which app.js updates at each refresh. */
 export const ago = (text) => text && html("time", { datetime: text, title: clock(text), class: "ago" }, age(text));
 
 export function rankList(ranks) {

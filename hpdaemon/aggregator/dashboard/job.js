@@ -114,7 +114,7 @@ export function jobView(parameters) {
   async function refresh() {
     const detail = await get("job", { job, run: parameters.run });
     const { summary, generations, stress_rounds: rounds } = detail;
-    // A link from an incident knows its time, and the job may have been run again since.
+    // A link from an incident gives its time in `at`. Go to the run of that time, which may not be the newest.
     const linkedRun = !parameters.run && detail.runs.find(({ started }) => new Date(started) <= new Date(parameters.at));
     if (linkedRun && linkedRun.run !== summary.run) return location.replace(address("job", { job, run: linkedRun.run }));
     const which = { job, run: summary.run };

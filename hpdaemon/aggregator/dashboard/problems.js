@@ -1,4 +1,4 @@
-// Open problems. Many nodes with the same one make a single row, so that a dead rack hides nothing else.
+// Open problems. Many nodes with the same one make a single row, so that they do not push the others out of view.
 
 import { badge, html, jobLink, joined, link, muted, nodeLink, tone } from "./dom.js";
 import { ago, count, words } from "./format.js";
@@ -27,7 +27,7 @@ function row(problem, where, text) {
   );
 }
 
-/** `totals` has each kind's full count, since the API lists only so many. `page` is "job" or "node" on theirs. */
+/** `totals` has each kind's full count, since the API lists only so many. `page` is "job" or "node" on those pages. */
 export function problemList(problems, { totals = {}, page } = {}) {
   const kinds = new Map();
   for (const problem of problems) kinds.set(problem.kind, [...(kinds.get(problem.kind) ?? []), problem]);

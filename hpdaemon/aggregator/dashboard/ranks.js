@@ -1,4 +1,4 @@
-// The rank grid: a cell for each rank, grouped by node, with the odd ones named above it.
+// The rank grid: a cell for each rank, grouped by node, with the ranks that need attention named above it.
 
 import { address, badge, card, html, joined, muted, nodeLink } from "./dom.js";
 import { count, duration, rankList, reading } from "./format.js";

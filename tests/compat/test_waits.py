@@ -63,9 +63,9 @@ def test_without_a_part_nothing_is_timed(features_off, monkeypatch, owner, name)
     assert features_off() == ["stragglers"]
 
 
-def test_compiled_autograd_is_not_timed(features_off, monkeypatch):
-    monkeypatch.setattr(torch._dynamo.config, "compiled_autograd", True)
-    assert not is_timed()
+def test_compiled_autograd_is_not_timed(features_off):
+    with torch._dynamo.config.patch(compiled_autograd=True):  # monkeypatch would leave the option deleted
+        assert not is_timed()
     assert features_off() == ["stragglers"]
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ..protocol import rank as shared
 from ..protocol.events import shorten
+from ..protocol.frames import is_ours
 
 MAX_FILE_BYTES = 2**20
 
@@ -41,7 +42,10 @@ def read_crash_report(page_path: str, error_file: str | None) -> CrashReport:
     stacks = re.split(
         r"\n(?:Extension modules|Current thread's C stack)", _text(page_path + shared.FATAL_SUFFIX)
     )[0]
-    return CrashReport(traceback=shorten(re.sub(r'  File ".*/hpdaemon/.*\n', "", stacks).strip()))
+    stacks = re.sub(
+        r'  File ".*\n', lambda line: "" if is_ours(line[0], whole_package=True) else line[0], stacks
+    )
+    return CrashReport(traceback=shorten(stacks.strip()))
 
 
 class OomCounter:

@@ -14,6 +14,7 @@ from ..policy import blame
 from ..protocol import progress
 from ..protocol import rank as shared
 from ..protocol.cluster import Certainty
+from ..protocol.frames import is_ours
 from ..protocol.rank_status import Condition, Frame, RankStatus, Worker
 from .ranks import Rank
 
@@ -33,7 +34,6 @@ _CONDITIONS = {
     "t": Condition.STOPPED,
 }
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
-_OURS = re.compile(r"/hpdaemon/(compat/|forkserver/|loggers/|rank/|runtime/|snapshots/|bootstrap\.py)")
 
 
 async def query_status(rank: Rank, *, last: bool) -> RankStatus:
@@ -124,7 +124,7 @@ async def _dump(rank: Rank, pid: int, thread: int) -> tuple[Frame, ...]:
                 break
     main = text.rstrip().rpartition("\n\n")[2]  # the oldest thread comes last
     frames = (Frame(file, int(line), function) for file, line, function in _FRAME.findall(main))
-    return tuple(frame for frame in frames if not _OURS.search(frame.file))
+    return tuple(frame for frame in frames if not is_ours(frame.file))
 
 
 def _read(path: str) -> str:

@@ -1,7 +1,6 @@
 """What the stacks of this rank's other threads say about it."""
 
 import dis
-import os
 import sys
 import threading
 import traceback
@@ -10,17 +9,13 @@ from typing import Any
 
 from .. import runtime
 from ..compat import Unavailable, loader
+from ..protocol.frames import is_ours
 from ..protocol.rank_status import TRANSFERS, Frame, Worker
 
 MAX_FRAMES = 64
 MAX_THREADS = 16
 MAX_THREAD_FRAMES = 8
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_OURS = tuple(
-    os.path.join(_PACKAGE, part)
-    for part in ("compat/", "forkserver/", "loggers/", "rank/", "runtime/", "snapshots/", "bootstrap.py")
-)
 _DISTRIBUTED = ("/torch/distributed/distributed_c10d.py", "/torch/distributed/rendezvous.py")
 
 
@@ -73,14 +68,14 @@ def _frames(top: FrameType) -> tuple[Frame, ...]:
     frames = [
         Frame(frame.f_code.co_filename, line or 0, frame.f_code.co_name)
         for frame, line in traceback.walk_stack(top)
-        if not frame.f_code.co_filename.startswith(_OURS)
+        if not is_ours(frame.f_code.co_filename)
     ]
     return tuple(frames[:MAX_FRAMES])
 
 
 def _calls_wait(top: FrameType) -> bool:
     """Whether the frame is in a native method named `wait`, as those of torch's Work and Future are."""
-    if top.f_code.co_filename.startswith(_OURS):
+    if is_ours(top.f_code.co_filename):
         return top.f_code.co_name == "wait"  # see `waits`
     name = None
     for instruction in dis.get_instructions(top.f_code):

@@ -13,7 +13,7 @@ from ..policy import snapshot_choice as policy
 from ..protocol.saved_state import FORMAT, LEAVING, Key, RestoreRecord, Setup, Taint, drafts_of, names_in
 from . import folder as folders
 from . import generators
-from .all_gather import StoreAllGather
+from .agreement import Agreement
 from .buckets import Buckets
 from .copying import Destination, announce, reason
 from .errors import Damaged, StateError
@@ -35,8 +35,8 @@ class Candidate(NamedTuple):
 class Restoring:
     """Every rank takes every step here together."""
 
-    def __init__(self, setup: Setup, ballots: StoreAllGather, slots: list[Slot]) -> None:
-        self._setup, self._ballots, self._slots = setup, ballots, slots
+    def __init__(self, setup: Setup, agreement: Agreement, slots: list[Slot]) -> None:
+        self._setup, self._agreement, self._slots = setup, agreement, slots
         self._memory = None if setup.memory is None else Path(setup.memory)
         survey = self._agree(self._survey(), _count_surveys)
         self.folder = None if survey["folder"] is None else Path(survey["folder"])
@@ -54,7 +54,7 @@ class Restoring:
             RestoreRecord(self.restore_id, survey["folder"]).write(self._memory)
         self.copies: list[Copy] = []
         if self.folder is not None:
-            listing = self._agree(self._fence_and_list(self.folder) if ballots.rank == 0 else {}, _first)
+            listing = self._agree(self._fence_and_list(self.folder) if agreement.rank == 0 else {}, _first)
             self.copies = [Copy(Key(*key), *rest) for key, *rest in listing["copies"]]
 
     def load(self, objects: Mapping[str, Any], buckets: Buckets) -> int:
@@ -66,7 +66,7 @@ class Restoring:
             try:
                 loading = self._read(candidate, objects)
             except Damaged as error:
-                vote = {"damage": f"{what} is damaged (rank {self._ballots.rank}: {error})"}
+                vote = {"damage": f"{what} is damaged (rank {self._agreement.rank}: {error})"}
             except StateError as error:
                 vote = {"error": self._misfit(what, error)}
             if damage := self._agree(vote, _first).get("damage"):
@@ -91,13 +91,13 @@ class Restoring:
         return 0
 
     def _agree(self, vote: dict[str, Any], count: Any) -> dict[str, Any]:
-        result: dict[str, Any] = self._ballots.agree("State.restore()", vote, count)
+        result: dict[str, Any] = self._agreement.agree("State.restore()", vote, count)
         if "error" in result:
             raise StateError(result["error"])
         return result
 
     def _survey(self) -> dict[str, Any]:
-        ballots, memory = self._ballots, self._memory
+        agreement, memory = self._agreement, self._memory
         labels = [slot.label for slot in self._slots if slot.label is not None]
         stamp = memory and RestoreRecord.read(memory)
         vote: dict[str, Any] = {
@@ -107,9 +107,9 @@ class Restoring:
             "stamp": stamp.restore_id if stamp else 0,
             "taints": Taint.all_in(memory) if memory else [],
         }
-        if ballots.rank == 0:  # its folder is the job's, since command lines may differ between nodes
+        if agreement.rank == 0:  # its folder is the job's, since command lines may differ between nodes
             vote |= {"folder": self._setup.folder, "era": 0, "signs": False}
-        if ballots.rank == 0 and self._setup.folder is not None:
+        if agreement.rank == 0 and self._setup.folder is not None:
             folder = Path(self._setup.folder)
             try:
                 restore_id = folders.last_restore_id(folder)
@@ -121,7 +121,7 @@ class Restoring:
 
     def _hand_over(self, folder: Path, restore_id: int, *, all_here: bool) -> None:
         """The ranks are not where their snapshots are. So those go by way of the disk."""
-        drafts, leads = drafts_of(folder, restore_id), self._ballots.rank == 0
+        drafts, leads = drafts_of(folder, restore_id), self._agreement.rank == 0
         # A node that has died writes nothing, and then our own parts would be a waste of time.
         hope = leads and (all_here or _within(NOTICE_S, lambda: bool(names_in(drafts))))
         if not self._agree({"hope": hope}, _first)["hope"]:
@@ -163,7 +163,7 @@ class Restoring:
         return sorted(good, key=lambda each: (each.key, each.copy is None), reverse=True)
 
     def _read(self, candidate: Candidate, objects: Mapping[str, Any]) -> Loading:
-        rank, copy = self._ballots.rank, candidate.copy
+        rank, copy = self._agreement.rank, candidate.copy
         if copy is None:
             return Loading(objects, Source.in_memory(slot_with(candidate.key, self._slots)))
         if copy.world_size < 1:
@@ -190,7 +190,7 @@ class Restoring:
                 slot.relabel(None)
         step = chosen.key.step if chosen else 0
         runtime.current().resume_at(step)
-        if self._ballots.rank != 0:
+        if self._agreement.rank != 0:
             return
         for flaw in self._flaws:
             announce("state_damaged", "error", summary=f"Going back to older state, because {flaw}.")
@@ -223,10 +223,10 @@ class Restoring:
         announce("rolled_back", "warning", discarded_steps=discarded, check=taint.check, summary=summary)
 
     def _tell_restored(self, chosen: Candidate, where: str) -> None:
-        world_size = chosen.copy.world_size if chosen.copy else self._ballots.world_size
+        world_size = chosen.copy.world_size if chosen.copy else self._agreement.world_size
         summary = f"Restored step {chosen.key.step} from {where}."
-        if world_size != self._ballots.world_size:
-            summary += f" The world size was {world_size} and is {self._ballots.world_size}."
+        if world_size != self._agreement.world_size:
+            summary += f" The world size was {world_size} and is {self._agreement.world_size}."
         if self._moved and not self.taints and self._remains and self._remains.step > chosen.key.step + 1:
             summary += f" Newer state, up to step {self._remains.step}, was lost with a node."
         announce(

@@ -18,7 +18,7 @@ import torch
 from ..policy import snapshot_choice as policy
 from ..policy.snapshot_choice import Holding, Plan
 from ..protocol.saved_state import SLOTS, Key
-from .all_gather import StoreAllGather, StoreGone
+from .agreement import Agreement, StoreGone
 from .contents import Capture
 from .copying import Copier, announce, reason
 from .errors import StateError
@@ -33,13 +33,13 @@ class Saver:
     def __init__(
         self,
         restore_id: int,
-        ballots: StoreAllGather,
+        agreement: Agreement,
         slots: list[Slot],
         whole: policy.Snapshots,
         copier: Copier | None,
     ) -> None:
         self._restore_id, self._serial = restore_id, 0
-        self._ballots = ballots
+        self._agreement = agreement
         self._slots = slots
         self._copier = copier
         self._worker = Worker("hpdaemon-snapshots")
@@ -60,7 +60,7 @@ class Saver:
         if slot is not None:
             events = slot.fill(capture, text)
             label = Label(
-                key, self._ballots.rank, self._ballots.world_size, time.time(), capture.nbytes, size, ""
+                key, self._agreement.rank, self._agreement.world_size, time.time(), capture.nbytes, size, ""
             )
             if events or size > INLINE_BYTES:
                 self._labelled = self._worker.submit(functools.partial(self._label, slot, label, events))
@@ -81,8 +81,8 @@ class Saver:
     def stop(self, patience_s: float) -> None:
         """Finish the last snapshot, and wait this long for the other ranks to have done so."""
         wait([self._labelled], max(patience_s, 1.0))
-        wait([self._worker.submit(self._ballots.leave)] if patience_s else [], patience_s)
-        self._ballots.cancelled.set()
+        wait([self._worker.submit(self._agreement.leave)] if patience_s else [], patience_s)
+        self._agreement.cancelled.set()
         self._worker.finish(1.0)
 
     def _free_slot(self, keep: list[Key], size: int) -> tuple[Slot | None, int]:
@@ -119,7 +119,7 @@ class Saver:
             due,
             room,
         ]
-        steps, keep, copy = self._ballots.agree("State.save() at the same steps", vote, _count)
+        steps, keep, copy = self._agreement.agree("State.save() at the same steps", vote, _count)
         if len(steps) > 1:
             raise StateError(
                 f"The ranks called State.save() with different steps, such as {steps[0]} and {steps[1]}. "

@@ -15,7 +15,7 @@ from typing import Any
 from .. import runtime
 from ..protocol import rank as shared
 from ..protocol.saved_state import SETUP_VARIABLE, SLOTS, Setup, Taint, slots_of
-from .all_gather import StoreAllGather
+from .agreement import Agreement
 from .buckets import Buckets
 from .contents import capture
 from .copying import Copier, Destination, announce, load_writer, reason
@@ -35,11 +35,11 @@ class Session:
         self._pid = os.getpid()
         self.closed = False
         self._buckets = Buckets()
-        ballots = StoreAllGather()
-        setup, self._slots = _attach(_setup(), ballots)
+        agreement = Agreement()
+        setup, self._slots = _attach(_setup(), agreement)
         #: With no daemon's memory, nobody else can write the last copy.
         self._alone = setup.memory is None
-        found = Restoring(setup, ballots, self._slots)
+        found = Restoring(setup, agreement, self._slots)
         self.step = found.load(objects, self._buckets)
 
         self._copier = None
@@ -51,17 +51,17 @@ class Session:
                 if copy.key in found.whole and set(found.whole[copy.key]) <= set(copy.verified)
             }
             fresh_at = max((copy.taken_at for copy in found.copies), default=0.0)
-            self._copier = Copier(to, ballots.rank, setup.interval_s, copied, fresh_at)
+            self._copier = Copier(to, agreement.rank, setup.interval_s, copied, fresh_at)
         self._saver: Saver | None = None
         if self._alone and self._copier is None:
-            if ballots.rank == 0:
+            if agreement.rank == 0:
                 summary = (
                     "Nothing is saved: there is no daemon to hold snapshots, and HPD_SNAPSHOT_DIR is not set."
                 )
                 announce("state_unprotected", "warning", summary=summary)
-            ballots.leave()
+            agreement.leave()
             return
-        self._saver = Saver(found.restore_id, ballots, self._slots, found.whole, self._copier)
+        self._saver = Saver(found.restore_id, agreement, self._slots, found.whole, self._copier)
         runtime.current().attached.setdefault("round_listeners", []).append(self._after_round)
         atexit.register(self.close)
         if self._alone:
@@ -138,14 +138,13 @@ def _setup() -> Setup:
     return Setup.of(settings.load(), [program, *arguments])
 
 
-def _attach(setup: Setup, ballots: StoreAllGather) -> tuple[Setup, list[Slot]]:
+def _attach(setup: Setup, agreement: Agreement) -> tuple[Setup, list[Slot]]:
     """This rank's slots in the daemon's memory, or private ones if it cannot have those."""
     if setup.memory is not None:
-        paths = slots_of(Path(setup.memory), ballots.rank - setup.first_rank)
-        if ballots.world_size != setup.world_size:
-            why = (
-                f"the process group has {ballots.world_size} ranks and the daemon started {setup.world_size}"
-            )
+        paths = slots_of(Path(setup.memory), agreement.rank - setup.first_rank)
+        if agreement.world_size != setup.world_size:
+            why = f"the process group has {agreement.world_size} ranks "
+            why += f"and the daemon started {setup.world_size}"
         elif not all(os.access(path, os.R_OK | os.W_OK) for path in paths):
             why = "this rank cannot open the daemon's memory through /proc"
         else:

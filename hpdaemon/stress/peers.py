@@ -20,7 +20,8 @@ from torch import Tensor
 from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 
 from ..compat import Unavailable, groups
-from . import communicator, devices, meeting
+from ..protocol.all_gather import Incomplete, all_gather, all_have_left, wait_until
+from . import communicator, devices
 from .features import needed_for
 from .verdict import CannotJudge, explain
 
@@ -32,6 +33,14 @@ INSIDE, PAUSE = 12, 60
 SPREAD_PARTNERS = 3
 #: Of torch's default timeouts for a process group.
 SHORTEST_DEFAULT_S = 600.0
+
+
+class Missed(CannotJudge):
+    """Not all ranks came in time."""
+
+
+class TooLate(Missed):
+    """The others had given up before this rank came."""
 
 
 class Peers:
@@ -79,7 +88,7 @@ class Peers:
         name = f"step{step + self.offset}"
         try:
             self._meet(name, step, self._patience_s + extra_s)
-        except meeting.Missed:
+        except Missed:
             self._missed = name
             raise
 
@@ -88,7 +97,7 @@ class Peers:
         patience_s = (self._patience_s if tries else self._patience_s / 10) + extra_s
         while True:
             self._open[purpose] += 1
-            with contextlib.suppress(meeting.TooLate):
+            with contextlib.suppress(TooLate):
                 return self._meet(f"{purpose}{self._open[purpose]}", step, patience_s)
 
     def regroup(self, step: int) -> None:
@@ -97,7 +106,7 @@ class Peers:
             return
         try:
             with self._store() as store:
-                if not meeting.all_came_by(store, self._missed):
+                if not all_have_left(store, self._missed):
                     return
             self.offset = max(self.meet_soon("regroup", step, self._tries)) - step
             self._missed, self._tries = None, 0
@@ -247,7 +256,18 @@ class Peers:
     def _attend(self, name: str, ballot: Any, ranks: Sequence[int], patience_s: float) -> dict[int, Any]:
         patience_s = min(patience_s, self._longest_s)
         with self._store() as store:
-            return meeting.attend(store, name, ballot, rank=self.rank, ranks=ranks, patience_s=patience_s)
+            try:
+                first, others = all_gather(
+                    store, name, ballot, _compressed, rank=self.rank, size=len(ranks), timeout_s=patience_s
+                )
+            except Incomplete as error:
+                if error.late:
+                    raise TooLate("the other ranks had given up waiting for this one") from None
+                why = "one is late, at another step, or has ended"
+                raise Missed(f"not every rank came within {patience_s:.3g} s; {why}") from None
+            if self.rank == ranks[0]:  # it may host the store and end after this step, so it leaves last
+                wait_until(lambda: all_have_left(store, name), patience_s, len(ranks))
+        return dict.fromkeys(ranks, first) | dict(others)
 
     @contextlib.contextmanager
     def _store(self) -> Iterator[Any]:
@@ -284,6 +304,12 @@ class Peers:
         if group is not None:
             with contextlib.suppress(RuntimeError, ValueError), devices.made_current(self.wire):
                 dist.destroy_process_group(group)
+
+
+def _compressed(ballots: dict[int, Any]) -> list[Any]:
+    """The first ballot, and those that differ. Where ranks agree, each reads as little at any world size."""
+    first = next(iter(ballots.values()))
+    return [first, [(rank, ballot) for rank, ballot in ballots.items() if ballot != first]]
 
 
 def _raise_first(warnings: Mapping[int, str]) -> None:

@@ -53,7 +53,7 @@ def test_between_nodes_partners_rotate_until_a_bad_link_is_met():
 
 def wait_until_given_up():
     """Until another rank has skipped the round of step 2."""
-    dist.distributed_c10d._get_default_store().wait(["hpdaemon/stress/0/step2/decision"])
+    dist.distributed_c10d._get_default_store().wait(["hpdaemon/stress/0/step2/result"])
 
 
 def one_is_late():

@@ -6,28 +6,24 @@ import contextlib
 import json
 import os
 import threading
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch.distributed
 
 from ..compat import Unavailable, groups
+from ..protocol.all_gather import Incomplete, all_gather, all_have_left, wait_until
 from .errors import Cancelled
 
 dist: Any = torch.distributed  # its stubs lack half of the store
-
-MAX_PAUSE_S = 0.05
-# Each rank's share of the store's time, so that ten thousand of them do not flood it.
-PAUSE_PER_RANK_S = 50e-6
 
 
 class StoreGone(RuntimeError):
     """The store is gone, and so is rank 0."""
 
 
-class StoreAllGather:
-    """Every rank casts a vote. The last to do so counts them, and leaves the result for the others."""
+class Agreement:
+    """A sequence of decisions, for each of which every rank gives a vote."""
 
     def __init__(self) -> None:
         #: Set it to end every wait.
@@ -46,40 +42,40 @@ class StoreAllGather:
         elif int(os.environ.get("WORLD_SIZE") or 1) > 1:
             self._shared, self.rank, self.world_size = next(dist.rendezvous("env://"))
         if self.world_size > 1:
-            self._patience_s = self._shared.timeout.total_seconds()
+            self._timeout_s = self._shared.timeout.total_seconds()
             # A connection of our own never waits behind the script's.
             self._store = dist.PrefixStore(f"hpdaemon/state/{self.world_size}", self._shared.clone())
-            with _deserted():
-                self._store = dist.PrefixStore(self._meet(), self._store)
+            with _needing_store():
+                self._store = dist.PrefixStore(self._new_prefix(), self._store)
 
     def agree(self, call: str, vote: Any, count: Callable[[list[Any]], Any] = list) -> Any:
         """What `count` makes of the votes, in the order of the ranks. Both go through JSON."""
         if self.world_size == 1:
             return json.loads(json.dumps(count(json.loads(json.dumps([vote])))))
         self._number += 1
-        store, number = self._store, self._number
-        with _deserted():
-            store.append(f"{number}/votes", json.dumps([self.rank, vote]) + "\n")
-            if store.add(f"{number}/cast", 1) == self.world_size:
-                votes = sorted(map(json.loads, store.get(f"{number}/votes").splitlines()))
-                for part in ("votes", "cast", "result", "read"):  # all have voted again, and so have read it
-                    store.delete_key(f"{number - 1}/{part}")
-                store.set(f"{number}/result", json.dumps(count([vote for _, vote in votes])))
-            self._await(call, lambda: store.check([f"{number}/result"]))
-            result = json.loads(store.get(f"{number}/result"))
-            store.add(f"{number}/read", 1)
-        return result
+        try:
+            with _needing_store():
+                return all_gather(
+                    self._store,
+                    str(self._number),
+                    vote,
+                    lambda votes: count(list(votes.values())),
+                    rank=self.rank,
+                    size=self.world_size,
+                    timeout_s=self._timeout_s,
+                    sleep=self._sleep,
+                )
+        except Incomplete:
+            raise self._timed_out(call) from None
 
     def leave(self) -> None:
-        """The store goes with rank 0, which therefore waits until all have read the last result."""
+        """The store may end with rank 0, which therefore waits until all have read the last result."""
         if self.rank == 0 and self.world_size > 1:
-            with _deserted():
-                self._await(
-                    "State.save()", lambda: self._store.add(f"{self._number}/read", 0) == self.world_size
-                )
+            with _needing_store():
+                self._await("State.save()", lambda: all_have_left(self._store, str(self._number)))
 
-    def _meet(self) -> str:
-        """A name that is new to the store, which torchrun keeps through restarts."""
+    def _new_prefix(self) -> str:
+        """Agree on a prefix that is new to the store, which torchrun keeps through restarts."""
         store, name, new = self._store, os.urandom(8).hex(), False
         if self.rank == 0:
             store.set("name", name)
@@ -99,19 +95,21 @@ class StoreAllGather:
 
     def _await(self, call: str, condition: Callable[[], bool]) -> None:
         """For as long as a collective would."""
-        began = time.monotonic()
-        while not condition():
-            if (waited_s := time.monotonic() - began) > self._patience_s:
-                raise TimeoutError(
-                    f"Waited {waited_s:.0f} s for the other ranks. Every rank must call {call}."
-                )
-            pause_s = max(min(waited_s / 8, MAX_PAUSE_S), PAUSE_PER_RANK_S * max(self.world_size, 10))
-            if self.cancelled.wait(pause_s):
-                raise Cancelled
+        if not wait_until(condition, self._timeout_s, self.world_size, self._sleep):
+            raise self._timed_out(call)
+
+    def _sleep(self, seconds: float) -> None:
+        if self.cancelled.wait(seconds):
+            raise Cancelled
+
+    def _timed_out(self, call: str) -> TimeoutError:
+        return TimeoutError(
+            f"Waited {self._timeout_s:.0f} s for the other ranks. Every rank must call {call}."
+        )
 
 
 @contextlib.contextmanager
-def _deserted() -> Iterator[None]:
+def _needing_store() -> Iterator[None]:
     try:
         yield
     except dist.DistError as error:

@@ -38,7 +38,6 @@ class LeadRunner:
         self._reserved: list[socket.socket] = []
         self._last_port = 0
         self._complaints: dict[str, None] = {}
-        self._done_in: dict[str, int] = {}  # the generation after whose success a node's link closed
 
     async def open(self, listener: socket.socket | None = None, me: Join | None = None) -> None:
         job = self._job
@@ -90,14 +89,7 @@ class LeadRunner:
             self.send(node, note)
 
     def done_and_gone(self) -> dict[str, Assignment]:
-        """The nodes that have left after all their ranks of the present generation exited with code 0."""
-        lead, gone = self.lead, {}
-        for node, generation in self._done_in.items():
-            if generation == lead.order.record.generation and (assignment := lead.assignments.get(node)):
-                report = lead.reports.get(node)
-                if report is None or report.incarnation != assignment.incarnation:
-                    gone[node] = assignment
-        return gone
+        return self.lead.done_and_gone()
 
     def _soon(self, action: Callable[..., None], *arguments: object) -> None:
         """Between this node and its own lead, too, a message arrives later and only while the link stands."""
@@ -122,9 +114,8 @@ class LeadRunner:
             return
         report, order = self.lead.reports.get(join.node), self.lead.order
         running = order.record.generation if order.phase is Phase.RUN else None
-        if report is not None and report.succeeded and report.ran == running:
-            self._done_in[join.node] = report.ran
-        elif report is not None and report.leave_request is None and order.phase is not Phase.FINISH:
+        done = report is not None and report.succeeded and report.ran == running
+        if report and not done and report.leave_request is None and order.phase is not Phase.FINISH:
             self._job.emit(
                 "link_lost", "warning", peer=join.name, summary=f"Lost the link to {join.name}: {why}."
             )

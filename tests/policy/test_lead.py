@@ -2,26 +2,44 @@
 
 from dataclasses import replace
 
+import pytest
+from pydantic import TypeAdapter
+
 from hpdaemon.policy.follower import Move, follow
-from hpdaemon.policy.lead import Announce, Lead, Tell, WriteRoster
+from hpdaemon.policy.lead import Announce, Lead, LeadState, Save, Tell, WriteRoster
 from hpdaemon.policy.membership import MembershipRules
 from hpdaemon.policy.restart import RestartRules
+from hpdaemon.policy.transitions import IllegalTransition, Trigger, next_phase
 from hpdaemon.protocol.cluster import Activity, Certainty, Fault, Phase, Report
 
 CRASH = Fault("crash", (0,), "Rank 0 crashed.", 3, Certainty.ORIGINAL)
+STATE = TypeAdapter(LeadState)
 
 
 class Job:
-    def __init__(self, sizes, nodes, listed=None):
-        rules = MembershipRules(sizes, outlives_lead=listed is not None, last_call_s=10)
+    def __init__(self, sizes, nodes, listed=None, **rules):
+        rules = MembershipRules(sizes, outlives_lead=listed is not None, last_call_s=10, **rules)
         self.lead = Lead("a", "run", RestartRules(5), rules, 0, listed)
         self.now, self.reports, self.events, self.records = 0, {}, [], []
+        self.saves = []
         for node in nodes:
             self.join(node)
 
     @property
     def members(self):
         return "".join(self.lead.assignments) if self.lead.order.phase is Phase.RUN else None
+
+    @property
+    def incidents(self):
+        return [fields for name, fields in self.events if name == "incident"]
+
+    def resume(self, nodes, away_s=1):
+        """Under a new daemon, from the last save. These nodes dial again."""
+        self.now += away_s
+        rules = self.lead.restart_rules, self.lead.membership_rules
+        self.lead = Lead("a", "other", *rules, self.now, saved=STATE.validate_json(self.saves[-1]))
+        for node in nodes:
+            self.say(self.reports[node])
 
     def join(self, node):
         self.say(Report(node, f"{node}@{self.now}", node, 1, activity=Activity.READY))
@@ -48,6 +66,8 @@ class Job:
     def settle(self):
         while self.lead.actions:
             match self.lead.actions.pop(0):
+                case Save():
+                    self.saves.append(STATE.dump_json(self.lead.state(), by_alias=True))
                 case Tell(node, order) if node in self.reports:
                     report, move = follow(self.reports[node], order)
                     if move is Move.STOP:
@@ -82,7 +102,7 @@ def test_a_node_that_joins_and_dies_before_the_start_is_not_waited_for():
     job.join("c")
     job.join("d")
     assert job.members == "acd"
-    assert [name for name, _ in job.events if name == "incident"] == []
+    assert job.incidents == []
 
 
 def test_a_node_must_stay_a_while_before_the_job_grows_and_longer_each_time_it_was_lost():
@@ -130,3 +150,99 @@ def test_corruption_moves_the_job_to_a_spare_or_ends_it():
     job.fail("a", corruption)
     assert (job.lead.order.phase, job.lead.order.exit_code) == (Phase.FINISH, 86)
     assert "Without c" in job.lead.order.reason
+
+
+def test_a_change_of_phase_that_is_not_in_the_table_raises():
+    with pytest.raises(IllegalTransition, match="NODES_READY cannot happen in phase STOP"):
+        next_phase(Phase.STOP, Trigger.NODES_READY)
+
+
+def test_a_resumed_lead_whose_rank_has_failed_waits_for_the_others_until_the_node_timeout():
+    job = Job(range(1, 4), "abc")
+    job.reports["a"] = replace(job.reports["a"], activity=Activity.READY, fault=CRASH, stepped=True)
+    job.resume("ab", away_s=100)
+    assert job.lead.deadline(job.now) == job.now + 15
+    job.wait(14, stalled=True)
+    assert (job.lead.order.phase, job.incidents) == (Phase.STOP, [])
+    job.wait(1, stalled=True)
+    assert [incident["culprits"] for incident in job.incidents] == [[0]]
+    job.wait(10)
+    assert job.members == "ab"
+
+
+def test_a_resumed_lead_waits_for_a_spare_before_it_ends_the_job_for_want_of_one():
+    job = Job([2], "abc")
+    job.wait(1)
+    job.resume("ab")
+    job.fail("a", Fault("sdc", (1,), "Rank 1 is corrupt.", 86, Certainty.PROVEN))
+    job.say(job.reports["c"])
+    assert job.members == "ac"
+
+
+def test_blame_and_quarantine_outlive_the_daemon():
+    job = Job([2], "abc", quarantine_after=2)
+    for _ in range(2):
+        assert job.members == "ab"
+        job.fail("b", replace(CRASH, culprits=(1,)))
+        job.resume("abc")
+    job.fail("a")
+    assert job.members == "ac"
+
+
+def test_a_declared_fault_and_the_backoff_outlive_the_daemon():
+    job = Job([1], "a")
+    job.lead.declare(Fault("hang", (0,), "Rank 0 hangs.", 124, Certainty.PROVEN), 0, job.now)
+    del job.lead.actions[1:]  # the daemon ends right after the save
+    job.settle()
+    job.reports["a"] = replace(job.reports["a"], activity=Activity.READY)
+    job.resume("a")
+    assert [incident["cause"] for incident in job.incidents] == ["hang"]
+    job.resume("a", away_s=0.5)
+    assert job.members is None
+    job.wait(0.5)
+    assert job.members == "a"
+
+
+def test_a_node_that_succeeded_and_left_is_neither_awaited_nor_lost_after_a_resume():
+    job = Job([2], "ab")
+    job.say(replace(job.reports["b"], activity=Activity.READY, succeeded=True))
+    assert job.lead.done_and_gone() == {}
+    job.lead.lost("b", job.now, job.now)
+    job.settle()
+    job.resume("a")
+    assert list(job.lead.done_and_gone()) == ["b"]
+    job.say(replace(job.reports["a"], activity=Activity.READY, succeeded=True))
+    assert (job.lead.order.phase, job.lead.order.exit_code, job.incidents) == (Phase.FINISH, 0, [])
+
+
+def test_a_resumed_lead_writes_the_roster_again_and_starts_nothing_until_it_is_recorded():
+    job = Job([2], "abc", listed=("a", "b"))
+    job.lose("b")
+    job.resume("ac")
+    assert (job.members, job.records) == (None, [("a", "c")] * 2)
+    job.lead.recorded(("a", "c"), job.now)
+    assert job.members == "ac"
+
+
+def test_the_number_of_saves_does_not_grow_with_the_number_of_nodes():
+    def saves(nodes):
+        job = Job([len(nodes)], nodes)
+        job.fail("a")
+        for node in nodes:
+            job.say(replace(job.reports[node], activity=Activity.READY, succeeded=True))
+        for node in nodes:
+            job.lead.lost(node, job.now, job.now)
+            job.settle()
+        assert job.lead.order.phase is Phase.FINISH
+        return len(job.saves)
+
+    assert saves("ab") == saves("abcdefghijklmnopqrstuvwxyz")
+
+
+def test_a_state_is_a_copy_and_opens_with_fields_missing_or_added():
+    job = Job([2], "ab")
+    state = job.lead.state()
+    stored = STATE.dump_json(state, by_alias=True)
+    job.fail("b")
+    assert STATE.validate_json(stored) == state != job.lead.state()
+    assert STATE.validate_json('{"later": 1, "generation": {"later": 1}}') == LeadState()

@@ -1,0 +1,84 @@
+"""The lead's wait for the next generation's members, and for etcd to list them."""
+
+import sys
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from ..protocol.cluster import Report
+from .membership import MembershipRules, spans
+from .node_history import NodeHistory
+
+SAY_WAITING_AFTER_S = 2.0
+
+
+@dataclass
+class Gathering:
+    ready: dict[str, float] = field(default_factory=dict)  # nodes that could start ranks, since when
+    expected: int = sys.maxsize  # with this many ready, there is nobody else to wait for
+    backoff_until: float = 0.0
+    began: float = 0.0
+    short_since: float = 0.0  # of nodes
+    enough_since: float | None = None  # the start of the last call
+    said_at: float = 0.0  # that the job waits
+
+    def begin(self, now: float) -> None:
+        self.began = self.short_since = self.said_at = now
+        self.enough_since = None
+
+    def size_to_start(self, rules: MembershipRules, lead: str, now: float) -> int:
+        """How many nodes may start now, or 0."""
+        size = rules.size_for(len(self.ready)) if lead in self.ready else 0
+        if not size:
+            self.enough_since = None
+            return 0
+        self.short_since = now
+        if self.enough_since is None:
+            self.enough_since = now
+        complete = size == rules.sizes[-1] or len(self.ready) >= self.expected
+        last_call_over = now >= self.enough_since + rules.last_call_s
+        return size if now >= self.backoff_until and (complete or last_call_over) else 0
+
+    def grown_size(
+        self, rules: MembershipRules, history: NodeHistory, members: Collection[str], staying: int, now: float
+    ) -> int:
+        """The size that `staying` members and the spares past their probation allow, if larger. Else 0."""
+        if len(members) >= rules.sizes[-1]:
+            return 0
+        spares = sum(
+            now - since >= history.probation_s(node, rules.last_call_s)
+            for node, since in self.ready.items()
+            if node not in members
+        )
+        size = rules.size_for(staying + spares)
+        return size if size > len(members) else 0
+
+
+@dataclass
+class Listing:
+    """Whoever etcd lists may take over, and so must be in every generation: see `takeover_delay`."""
+
+    listed: frozenset[str] | None = None  # everyone whom etcd may list; None without etcd
+    writing: tuple[str, ...] | None = None
+
+    def want(self, members: tuple[str, ...]) -> bool:
+        """Returns whether these members must be written to etcd."""
+        if self.listed is None or members == self.writing:
+            return False
+        if not self.writing and self.listed == set(members):
+            return False
+        self.listed, self.writing = self.listed.union(members), members
+        return True
+
+    def allows(self, members: tuple[str, ...]) -> bool:
+        return self.listed is None or self.listed <= set(members)
+
+
+def missing(rules: MembershipRules, reports: Mapping[str, Report], names: Mapping[str, str]) -> str:
+    """For whom the job waits. `names` are those of its last members."""
+    given = {report.given_position for report in reports.values()}
+    needed = rules.sizes[0]
+    if None not in given and (absent := set(range(needed)) - given):
+        return f"Waiting for node rank {spans(absent)} of {needed} nodes."
+    gone = sorted(name for node, name in names.items() if node not in reports)
+    text = f"{len(reports)} nodes are here; the job needs {needed} and takes {rules.sizes[-1]}."
+    return f"{text} Waiting for {', '.join(gone[:8]) or 'more'}."

@@ -1,0 +1,36 @@
+"""All that a lead needs to go on under another daemon, besides the nodes' next reports."""
+
+from copy import copy
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ..protocol.cluster import JobRecord, Order, Phase, Stored
+from .gathering import Gathering, Listing
+from .generation_state import GenerationState
+from .node_history import NodeHistory
+
+
+@dataclass(frozen=True)
+class LeadState(Stored):
+    """Another release may read it, so every field here and in its parts has a default and keeps its name.
+
+    Times are on the machine's monotonic clock. Dump it with `dump_python(mode="json")` and `json.dumps`:
+    `dump_json` refuses the lone surrogates that a rank's traceback may hold.
+    """
+
+    order: Order = Order(Phase.WAIT, JobRecord())  # noqa: RUF009 - it is frozen
+    generation: GenerationState = field(default_factory=GenerationState)
+    history: NodeHistory = field(default_factory=NodeHistory)
+    gathering: Gathering = field(default_factory=Gathering)
+    listing: Listing = field(default_factory=Listing)
+    linked: tuple[str, ...] = ()  # the nodes that will dial again
+    incident: dict[str, Any] | None = None  # the fields of one that may not have been emitted yet
+
+    def copy(self) -> "LeadState":
+        """One that shares nothing that the lead changes. `deepcopy` would also copy every report."""
+        parts = {
+            name: copy(getattr(self, name)) for name in ("generation", "history", "gathering", "listing")
+        }
+        for part in parts.values():
+            vars(part).update({name: copy(value) for name, value in vars(part).items()})
+        return replace(self, **parts)

@@ -1,0 +1,46 @@
+"""What the lead remembers of each node from one generation to the next."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ..protocol.cluster import Fault, Report
+
+
+@dataclass(frozen=True)
+class Quarantine:
+    incarnation: str
+    reason: str
+
+
+@dataclass
+class NodeHistory:
+    quarantined: dict[str, Quarantine] = field(default_factory=dict)
+    incidents: Counter[str] = field(default_factory=Counter)  # that were blamed on it
+    losses: Counter[str] = field(default_factory=Counter)  # generations in which it was lost
+
+    def heard(self, report: Report) -> None:
+        """A quarantined node does not join, so one that does with a new incarnation has been released."""
+        quarantine = self.quarantined.get(report.node)
+        if quarantine and quarantine.incarnation != report.incarnation:
+            del self.quarantined[report.node]
+
+    def blame(self, incarnations: Mapping[str, str], fault: Fault, quarantine_after: int) -> list[str]:
+        """Count the fault against these nodes. Returns those that it puts in quarantine."""
+        leaving = []
+        for node, incarnation in incarnations.items():
+            if fault.cause != "node_lost":
+                self.incidents[node] += 1
+            if fault.cause in ("sdc", "device"):
+                reason = fault.summary
+            elif 0 < quarantine_after <= self.incidents[node]:
+                reason = f"{self.incidents.pop(node)} incidents were blamed on it. The last: {fault.summary}"
+            else:
+                continue
+            self.quarantined[node] = Quarantine(incarnation, reason)
+            leaving.append(node)
+        return leaving
+
+    def probation_s(self, node: str, last_call_s: float) -> float:
+        """How long a node must stay before the job grows by it. Each loss after its first doubles that."""
+        return last_call_s * 2.0 ** min(max(self.losses[node] - 1, 0), 6)

@@ -8,7 +8,7 @@ import socket
 
 import pytest
 
-from hpdaemon.protocol.cluster import Verb
+from hpdaemon.protocol.cluster import Phase
 from tests.crowd import SECRET, Crowd
 from tests.jobs import LOOP, Loop
 from tests.support import HPDAEMON, free_port, wait_for
@@ -192,7 +192,7 @@ async def test_a_node_that_dials_again_before_it_is_missed_gets_the_present_orde
     async with crowd:
         with contextlib.closing(await crowd.members[0].dial()) as again:
             order = await asyncio.wait_for(again.receive(), 30)
-    assert (order.verb, order.seat.position) == (Verb.RUN, 1)
+    assert (order.phase, order.assignment.position) == (Phase.RUN, 1)
 
 
 def test_a_node_that_is_done_leaves_at_its_exit_barrier_timeout_and_the_others_finish(daemons):

@@ -134,8 +134,8 @@ class LeadRunner:
             match action:
                 case Tell(node, order):
                     self.send(node, order)
-                case Announce(event, level, fields):
-                    self._job.emit(event, level, **fields)
+                case Announce(event, fields):
+                    self._job.emit(event, **fields)
                 case WriteRoster(members):
                     self.on_roster(members)
         if actions and self.lead.order.phase is Phase.STOP:

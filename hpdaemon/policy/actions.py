@@ -1,6 +1,6 @@
 """What the lead asks its daemon to do, in the order given."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from ..protocol.cluster import Order
@@ -20,8 +20,8 @@ class Tell:
 @dataclass(frozen=True)
 class Announce:
     event: str
-    level: str
     fields: dict[str, Any]
+    _: KW_ONLY
     repeated: bool = False  # the previous daemon may have emitted it just before it ended
 
 

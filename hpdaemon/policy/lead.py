@@ -73,7 +73,7 @@ class Lead:
         for node in self._generation.awaited:  # it may have dialled while no daemon listened
             self._generation.lost.pop(node, None)
         if state.incident:
-            self.actions.append(Announce("incident", "error", state.incident, repeated=True))
+            self.actions.append(Announce("incident", state.incident, repeated=True))
         if state.listing.writing:
             self.actions.append(WriteRoster(state.listing.writing))
 
@@ -208,7 +208,7 @@ class Lead:
             return
         elif size := self._grown_size(len(self.assignments), now):
             summary = f"Restarting to grow from {len(self.assignments)} to {size} nodes."
-            self._announce("job_growing", "info", summary=summary, nodes=size)
+            self._announce("job_growing", summary=summary, nodes=size)
             self._stop(Trigger.GROWTH)
 
     def _stop(self, trigger: Trigger) -> None:
@@ -259,7 +259,7 @@ class Lead:
         names = [self._generation.names[node] for node in nodes] or fault.evidence.get("nodes", [])
         step = max((report.step for report in reports if report.step is not None), default=None)
         fields = incident.fields(fault, names, because, many_nodes=self._record.nodes > 1)
-        self._incident = self._announce("incident", "error", step=step, **fields)
+        self._incident = self._announce("incident", step=step, **fields)
         if delay_s is None:
             self._finish(Trigger.NO_RESTART, code, f"{fault.summary} {because}")
         else:
@@ -301,7 +301,7 @@ class Lead:
             elif self.assignments.pop(report.node, None) and report.node not in self._history.quarantined:
                 self._gathering.expected -= 1
                 self._save()
-                self._announce("node_left", "warning", summary=request.reason, left=report.name)
+                self._announce("node_left", summary=request.reason, left=report.name)
 
     def _stays(self, report: Report) -> bool:
         return not report.leave_request and report.node not in self._history.quarantined
@@ -374,7 +374,7 @@ class Lead:
         else:
             return
         gathering.said_at = now + min(now - gathering.began, 300.0)
-        self._announce("waiting", "info", summary=text)
+        self._announce("waiting", summary=text)
         if text != self.order.reason:
             self.order = replace(self.order, reason=text)
             self._tell(*self.reports)
@@ -409,9 +409,9 @@ class Lead:
             order = replace(self.order, assignment=self.assignments.get(node), quarantine=reason)
             self.actions.append(Tell(node, order))
 
-    def _announce(self, event: str, level: str, **fields: Any) -> dict[str, Any]:
+    def _announce(self, event: str, **fields: Any) -> dict[str, Any]:
         fields["generation"] = max(self._record.generation, 0)
-        self.actions.append(Announce(event, level, fields))
+        self.actions.append(Announce(event, fields))
         return fields
 
 

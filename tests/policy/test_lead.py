@@ -75,7 +75,7 @@ class Job:
                     if report != self.reports[node]:
                         self.reports[node], self.lead.store_port = report, 1
                         self.lead.heard(report, self.now)
-                case Announce(event, _, fields):
+                case Announce(event, fields):
                     self.events.append((event, fields))
                 case WriteRoster(members):
                     self.records.append(members)

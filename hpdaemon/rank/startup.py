@@ -11,7 +11,7 @@ from ..protocol import progress
 from ..protocol import rank as shared
 from ..runtime.imports import when_imported
 from ..stress import supervised
-from . import script
+from . import reload, script
 from .crash_writer import CrashWriter
 from .monitor import MonitorThread
 from .waits import Waits
@@ -23,8 +23,8 @@ def install() -> Callable[[BaseException | None], None]:
     process = runtime.current()
     process.count_steps(setup["metrics_interval"])
     when_imported("torch", _hold_connections)
-    supervised.start(setup["stress"])
     page_path = os.environ[shared.PAGE_VARIABLE]
+    reload.follow(process, page_path, supervised.start(setup["stress"]))
     MonitorThread(process).start(page_path)
     if progress.WAITS_VARIABLE in os.environ:
         Waits(process).install()
@@ -39,7 +39,7 @@ def _hold_connections() -> None:
 
 
 def main() -> None:
-    """A cold start: a fresh interpreter, with the script's words as arguments."""
+    """A cold start: a fresh interpreter, with the script's `argv` as arguments."""
     argv = sys.argv[1:]
     ended = install()
     script.prepare_path(argv)

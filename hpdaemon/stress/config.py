@@ -2,7 +2,7 @@
 
 import copy
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 CHECKS_OF_TYPE = {"aic": ("aic",), "hccs": ("hccs",), "all": ("aic", "hccs")}
@@ -70,10 +70,15 @@ class StressDetectConfig:
 def from_options(options: dict[str, Any]) -> StressDetectConfig:
     """The config in what `Settings.stress_options` gave."""
     return StressDetectConfig(
-        OpStressDetectConfig(**options["op"]),
-        ModelStressDetectConfig(**options["model"]),
+        OpStressDetectConfig(**_known(OpStressDetectConfig, options["op"])),
+        ModelStressDetectConfig(**_known(ModelStressDetectConfig, options["model"])),
         options["patience_s"],
     )
+
+
+def _known(config: type, options: dict[str, Any]) -> dict[str, Any]:
+    """After an upgrade, the daemon may be of a later release than its ranks."""
+    return {each.name: options[each.name] for each in fields(config) if each.name in options}
 
 
 def _integer(path: str, value: object, *, least: int) -> None:

@@ -7,7 +7,7 @@ import gc
 import weakref
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +19,9 @@ from .verdict import CannotJudge
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
     from torch.nn import Module
+
+# In a key, in place of a number, on a rank that may have missed models which others have counted.
+_UNCOUNTED = "?"
 
 
 @dataclass
@@ -63,23 +66,37 @@ def register(model: Module, replicas: ProcessGroup | None) -> None:
     layout = zlib.crc32(repr([type(model).__name__, *dict(model.named_parameters()), ranks]).encode())
     made = attached.setdefault("stress_layouts", Counter())
     made[layout] += 1
-    known()[model] = Entry(f"{layout:x}-{made[layout]}", ranks, private)
+    number = _UNCOUNTED if attached.get("stress_watched_late") else made[layout]
+    known()[model] = Entry(f"{layout:x}-{number}", ranks, private)
     if listener := attached.get("stress_on_new_model"):
         listener()
 
 
+def is_on_all(key: str, replicas_keys: list[Collection[str]]) -> bool:
+    """Whether each replica's keys are sure to name this model. All replicas come to the same answer."""
+    layout = key.partition("-")[0]
+    alike = [[other for other in keys if other.partition("-")[0] == layout] for keys in replicas_keys]
+    if any(other.endswith(_UNCOUNTED) for keys in alike for other in keys):
+        return all(len(keys) == 1 for keys in alike)
+    return all(key in keys for keys in alike)
+
+
 @contextlib.contextmanager
-def watching(on_new_model: Callable[[], None], *, search: bool) -> Iterator[None]:
-    """Note the DDP models that are made while inside, and with `search` those that exist already."""
+def watching(on_new_model: Callable[[], None], *, search: bool, late: bool) -> Iterator[None]:
+    """Note the DDP models that are made while inside, and with `search` those that exist already.
+
+    `late`: other ranks may have begun to watch at another time.
+    """
     from torch.nn.parallel import DistributedDataParallel as Wrapper
 
+    attached = runtime.current().attached
+    if late:
+        attached["stress_watched_late"] = True
     if search:
         _search(Wrapper)
-    attached = runtime.current().attached
     attached["stress_on_new_model"] = on_new_model
     try:
         with on_construction(_note):
-            on_new_model()
             yield
     finally:
         del attached["stress_on_new_model"]
@@ -89,19 +106,17 @@ def _search(wrapper: type) -> None:
     before = set(known())
     gc.collect()  # or a discarded model would be found on some ranks only
     for candidate in gc.get_objects():
-        if issubclass(
-            type(candidate), wrapper
-        ):  # `isinstance` asks for `__class__`, which wakes lazy proxies
+        # `isinstance` asks for `__class__`, which wakes lazy proxies.
+        if issubclass(type(candidate), wrapper):
             _note(candidate)
     found = [entry for model, entry in known().items() if model not in before]
     layouts = Counter(entry.key.partition("-")[0] for entry in found)
     for entry in found:
-        if layouts[entry.key.partition("-")[0]] > 1:
+        if layouts[entry.key.partition("-")[0]] > 1 and not entry.key.endswith(_UNCOUNTED):
             entry.replicas = []  # the order in which twins were made is lost, so no vote could pair them
 
 
 def _note(wrapper: Any) -> None:
-    with contextlib.suppress(
-        Exception
-    ):  # such as one that has outlived its group; the round reports the lack
+    # It fails for a model that has outlived its group. The round then reports that it has no model.
+    with contextlib.suppress(Exception):
         register(wrapper, None)

@@ -23,6 +23,8 @@ PARTS = ("forward", "backward")
 REPEATS = 4
 MAX_SHARED_BYTES = 2**30
 
+_UNMATCHED = "not all of them used this model in this step, or it cannot be told from another like it"
+
 
 class ModelCheck:
     """`arm` before the step of a round, `audit` before its optimizer steps, and `check` after it."""
@@ -71,10 +73,12 @@ class ModelCheck:
                 peers, why_alone = None, explain(error)
         findings: dict[str, Finding] = {}
         for number, subject in enumerate(subjects):
-            if all(subject.entry.key in keys.get(rank, ()) for rank in subject.entry.replicas):
+            if discovery.is_on_all(
+                subject.entry.key, [keys.get(rank, []) for rank in subject.entry.replicas]
+            ):
                 judged = subject.judge(peers, why_alone)
             else:
-                judged = subject.judge(None, why_alone or "not all of them used this model in this step")
+                judged = subject.judge(None, why_alone or _UNMATCHED)
             prefix = f"{type(subject.model).__name__}[{number}]." * (len(subjects) > 1)
             findings |= {prefix + name: finding for name, finding in judged.items()}
         if peers is not None:

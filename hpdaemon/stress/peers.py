@@ -10,7 +10,7 @@ import time
 import weakref
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -21,18 +21,22 @@ from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 
 from ..compat import Unavailable, groups
 from ..protocol.all_gather import Incomplete, all_gather, all_have_left, wait_until
-from . import communicator, devices
+from . import communicator, devices, schedules
 from .features import needed_for
 from .verdict import CannotJudge, explain
 
 #: Meetings at no set step take a few tries: a rank that is a step early holds up the others until it leaves.
 TRIES = 3
-#: In units of patience: the wait inside a round, where all are known to be; the pause after TRIES misses.
-INSIDE, PAUSE = 12, 60
+#: The wait inside a round, where all ranks are known to be, as a multiple of `timeout_s`.
+INSIDE = 12
+#: The pause after TRIES misses, likewise.
+PAUSE = 60
 #: In `spread`, a rank receives from one other and sends to two.
 SPREAD_PARTNERS = 3
 #: Of torch's default timeouts for a process group.
 SHORTEST_DEFAULT_S = 600.0
+
+_SETTINGS_DIFFER = "the ranks have different stress settings, as when only some nodes have been reloaded"
 
 
 class Missed(CannotJudge):
@@ -46,7 +50,7 @@ class TooLate(Missed):
 class Peers:
     """Valid for one default process group. It holds groups weakly, so that the script can end them."""
 
-    def __init__(self, patience_s: float) -> None:
+    def __init__(self, timeout_s: float) -> None:
         self.rank, self.world = dist.get_rank(), dist.get_world_size()
         #: Add it to this rank's step to get the step that all ranks count.
         self.offset = 0
@@ -61,12 +65,16 @@ class Peers:
         self._world_group = weakref.ref(dist.group.WORLD)
         self._group: weakref.ref[dist.ProcessGroup] | None = None
         self._no_group = "the ranks have not connected"
-        self._patience_s = patience_s
+        #: How long a rank waits for the others to reach a round.
+        self.timeout_s = timeout_s
+        #: What each rank brought to the last meeting.
+        self.offers: list[Any] = []
+        self._schedule: str | None = None
         # Ranks that do not come are waiting in a collective of the job's, which must not time out.
         self._longest_s = SHORTEST_DEFAULT_S / 3
         with contextlib.suppress(Unavailable):
             self._longest_s = groups.timeout_s(dist.group.WORLD) / 3
-        self._missed: str | None = None
+        self._missed: int | None = None  # the step of a meeting that not all ranks came to
         self._no_store = ""
         self._tries, self._pause_until = 0, 0.0
         self._open: Counter[str] = Counter()
@@ -81,39 +89,64 @@ class Peers:
     def holds_device_memory(self) -> bool:
         return self._group is not None and self.wire.type != "cpu"
 
-    def meet(self, step: int, extra_s: float) -> None:
+    def follow(self, schedule: str, step: int, *, reloaded: bool) -> None:
+        """Tell the others which meetings this rank comes to after `step`. See `schedules`."""
+        if schedule != self._schedule:
+            with self._store() as store:
+                if reloaded:
+                    schedules.cancel_up_to(store, step + self.offset)
+                schedules.register(store, self.rank, schedule)
+            self._schedule = schedule
+
+    def meet(self, step: int, extra_s: float, offer: Any) -> None:
         """Meet for the round that is due. After a miss, no time is spent waiting until `regroup` succeeds."""
-        if self._missed is not None:
-            raise CannotJudge("the ranks have not met since they missed a round; one is behind or has ended")
-        name = f"step{step + self.offset}"
+        counted = step + self.offset
+
+        def is_cancelled() -> bool:
+            if self._schedule is None:
+                return False
+            with self._store() as store:
+                return schedules.cancel_unless_shared(store, counted, self._schedule, self.world)
+
+        if is_cancelled():
+            raise CannotJudge(_SETTINGS_DIFFER)
+        if self._has_missed():
+            raise CannotJudge(
+                "the ranks have not met since they missed a round; "
+                "one is behind, has ended, or has other stress settings"
+            )
         try:
-            self._meet(name, step, self._patience_s + extra_s)
+            self._meet(f"step{counted}", step, self.timeout_s + extra_s, offer, is_cancelled)
         except Missed:
-            self._missed = name
+            if is_cancelled():
+                raise CannotJudge(_SETTINGS_DIFFER) from None
+            self._missed = counted
             raise
 
-    def meet_soon(self, purpose: str, step: int, tries: int, extra_s: float = 0.0) -> list[int]:
+    def meet_soon(
+        self, purpose: str, step: int, tries: int, extra_s: float = 0.0, offer: Any = None
+    ) -> list[int]:
         """Meet whoever comes for the same purpose, at whatever step. Gives the steps that they count."""
-        patience_s = (self._patience_s if tries else self._patience_s / 10) + extra_s
+        timeout_s = (self.timeout_s if tries else self.timeout_s / 10) + extra_s
         while True:
             self._open[purpose] += 1
             with contextlib.suppress(TooLate):
-                return self._meet(f"{purpose}{self._open[purpose]}", step, patience_s)
+                return self._meet(f"{purpose}{self._open[purpose]}", step, timeout_s, offer)
 
     def regroup(self, step: int) -> None:
-        """After each step: once all have come by a missed round, agree again on which step this is."""
+        """After each step: once all have been to a missed meeting, agree again on which step this is."""
         if self._missed is None or time.monotonic() < self._pause_until:
             return
         try:
             with self._store() as store:
-                if not all_have_left(store, self._missed):
+                if not self._has_missed() or not all_have_left(store, f"step{self._missed}"):
                     return
             self.offset = max(self.meet_soon("regroup", step, self._tries)) - step
             self._missed, self._tries = None, 0
         except CannotJudge:
             self._tries += 1
             if self._tries % TRIES == 0:
-                self._pause_until = time.monotonic() + PAUSE * self._patience_s
+                self._pause_until = time.monotonic() + PAUSE * self.timeout_s
 
     def poll(self, topic: str, ballot: Any, among: Sequence[int] | None = None) -> dict[int, Any]:
         """Inside a round: the ballots of all ranks, or of those named."""
@@ -121,7 +154,7 @@ class Peers:
             topic += f"/{zlib.crc32(repr(list(among)).encode())}"
         self._polls[topic] += 1
         name = f"{self._round}/{topic}/{self._polls[topic]}"
-        return self._attend(name, ballot, among or range(self.world), INSIDE * self._patience_s)
+        return self._attend(name, ballot, among or range(self.world), INSIDE * self.timeout_s)
 
     def agree(self, topic: str, trouble: str, among: Sequence[int] | None = None) -> None:
         """Before a transfer: raise on all ranks if any has trouble, so that none is left waiting for it."""
@@ -228,7 +261,7 @@ class Peers:
         self._disconnect()
         # Gloo raises when its time is up. Other backends end the process, so they keep their own long limit.
         if dist.get_backend() == "gloo":
-            arguments["timeout"] = timedelta(seconds=INSIDE * self._patience_s)
+            arguments["timeout"] = timedelta(seconds=INSIDE * self.timeout_s)
         with devices.selected(self.wire):
             self._group = weakref.ref(dist.new_group(group_desc="hpdaemon_stress", **arguments))
             # NCCL needs every rank in a group's first call, and `exchange` has only some.
@@ -246,27 +279,53 @@ class Peers:
             f"too little memory: a process group needs {needed} bytes outside torch's cache, and has {free}"
         )
 
-    def _meet(self, name: str, step: int, patience_s: float) -> list[int]:
-        ballots = self._attend(name, [step, step + self.offset], range(self.world), patience_s).values()
-        self.skewed |= any(own != step for own, _ in ballots)
+    def _has_missed(self) -> bool:
+        """A meeting that has since been cancelled does not count: some rank may never come to it."""
+        if self._missed is not None and self._schedule is not None:
+            with self._store() as store:
+                if schedules.is_cancelled(store, self._missed):
+                    self._missed, self._tries, self._pause_until = None, 0, 0.0
+        return self._missed is not None
+
+    def _meet(
+        self, name: str, step: int, timeout_s: float, offer: Any, give_up: Callable[[], bool] = lambda: False
+    ) -> list[int]:
+        ballot = [step, step + self.offset, offer]
+        ballots = self._attend(name, ballot, range(self.world), timeout_s, give_up).values()
+        steps, counted, self.offers = map(list, zip(*ballots, strict=True))
+        self.skewed |= any(other != step for other in steps)
         self._round = name
         self._polls.clear()
-        return [counted for _, counted in ballots]
+        return counted
 
-    def _attend(self, name: str, ballot: Any, ranks: Sequence[int], patience_s: float) -> dict[int, Any]:
-        patience_s = min(patience_s, self._longest_s)
+    def _attend(
+        self,
+        name: str,
+        ballot: Any,
+        ranks: Sequence[int],
+        timeout_s: float,
+        give_up: Callable[[], bool] = lambda: False,
+    ) -> dict[int, Any]:
+        timeout_s = min(timeout_s, self._longest_s)
         with self._store() as store:
             try:
                 first, others = all_gather(
-                    store, name, ballot, _compressed, rank=self.rank, size=len(ranks), timeout_s=patience_s
+                    store,
+                    name,
+                    ballot,
+                    _compressed,
+                    rank=self.rank,
+                    size=len(ranks),
+                    timeout_s=timeout_s,
+                    give_up=give_up,
                 )
             except Incomplete as error:
                 if error.late:
                     raise TooLate("the other ranks had given up waiting for this one") from None
                 why = "one is late, at another step, or has ended"
-                raise Missed(f"not every rank came within {patience_s:.3g} s; {why}") from None
+                raise Missed(f"not every rank came within {timeout_s:.3g} s; {why}") from None
             if self.rank == ranks[0]:  # it may host the store and end after this step, so it leaves last
-                wait_until(lambda: all_have_left(store, name), patience_s, len(ranks))
+                wait_until(lambda: all_have_left(store, name), timeout_s, len(ranks))
         return dict.fromkeys(ranks, first) | dict(others)
 
     @contextlib.contextmanager

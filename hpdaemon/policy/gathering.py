@@ -9,6 +9,7 @@ from .membership import MembershipRules, spans
 from .node_history import NodeHistory
 
 SAY_WAITING_AFTER_S = 2.0
+WAITING_FOR_ETCD = "Waiting for etcd to record the job's new members."
 
 
 @dataclass
@@ -17,13 +18,31 @@ class Gathering:
     expected: int = sys.maxsize  # with this many ready, there is nobody else to wait for
     backoff_until: float = 0.0
     began: float = 0.0
-    short_since: float = 0.0  # of nodes
+    short_since: float = 0.0  # since when too few nodes have been ready
     enough_since: float | None = None  # the start of the last call
-    said_at: float = 0.0  # that the job waits
+    quiet_until: float = 0.0  # no `waiting` event before then
 
     def begin(self, now: float) -> None:
-        self.began = self.short_since = self.said_at = now
+        self.began = self.short_since = now
         self.enough_since = None
+        self.quiet_until = now + SAY_WAITING_AFTER_S
+
+    def leave_out(self, nodes: Collection[str]) -> None:
+        """Neither start with these members nor wait for them."""
+        self.expected -= len(nodes)
+        for node in nodes:
+            self.ready.pop(node, None)
+
+    def deadlines(self, rules: MembershipRules) -> list[float]:
+        last_call = [] if self.enough_since is None else [self.enough_since + rules.last_call_s]
+        return [self.backoff_until, *last_call]
+
+    def say_now(self, now: float) -> bool:
+        """Whether to emit `waiting` now: less and less often, down to every five minutes."""
+        if now < max(self.quiet_until, self.backoff_until):
+            return False
+        self.quiet_until = now + min(now - self.began, 300.0) + SAY_WAITING_AFTER_S
+        return True
 
     def size_to_start(self, rules: MembershipRules, lead: str, now: float) -> int:
         """How many nodes may start now, or 0."""

@@ -1,14 +1,25 @@
 """What the lead knows of the newest generation: its members, and how each of them ended."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from ..protocol.cluster import Activity, Assignment, Certainty, Fault, Order, Phase, Report
 from . import incident
+from .membership import assign_ranks
 from .transitions import Trigger
 
 # A rank that fails in `finally: destroy_process_group()` lets its peers fail first. Signalling it at once
 # would lose its traceback, so a fault that only follows from another waits this long for the original.
 SETTLE_S = 2.0
+
+
+class Summary(NamedTuple):
+    """How far a generation got, on the node that got furthest."""
+
+    step: int | None = None
+    stepped: bool = False
+    healthy_s: float = 0.0
 
 
 @dataclass
@@ -21,6 +32,16 @@ class GenerationState:
     failed: dict[str, None] = field(default_factory=dict)  # members, in the order in which they said so
     declared: Fault | None = None
     stop_at: float | None = None  # when the wait for an original fault ends
+
+    @classmethod
+    def of(cls, members: Sequence[Report]) -> "GenerationState":
+        names = {member.node: member.name for member in members}
+        return cls(assign_ranks(members), names, awaited=set(names))
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether no member has failed, finished or been lost."""
+        return not self.lost and not self.failed and len(self.awaited) == len(self.assignments)
 
     def heard(self, report: Report, order: Order, now: float) -> Trigger | None:
         """Take in a member's report. Returns why the generation must stop, if it must."""
@@ -59,6 +80,14 @@ class GenerationState:
             self.lost.setdefault(node, since)
         return node in self.awaited
 
+    def overdue(self, now: float, node_timeout_s: float, *, stalled: bool) -> Trigger | None:
+        """Why time alone stops the generation, if it does. A lost link does not while ranks make steps."""
+        if self.stop_at is not None and now >= self.stop_at:
+            return Trigger.FAULT
+        if stalled and any(now - since >= node_timeout_s for since in self.lost.values()):
+            return Trigger.NODE_LOST
+        return None
+
     def has_result(self, node: str) -> bool:
         report = self.last_reports.get(node)
         return report is not None and bool(report.succeeded or report.fault or report.leave_request)
@@ -66,14 +95,36 @@ class GenerationState:
     def succeeded(self) -> list[str]:
         return [node for node, report in self.last_reports.items() if report.succeeded]
 
-    def root_cause(self, suspected: Fault | None) -> Fault | None:
-        failed = [self.last_reports[node] for node in self.failed]
-        return self.declared or incident.root_cause(
-            failed, self.succeeded(), self.assignments, self.lost, self.names, suspected
+    def succeeded_and_gone(self, linked: Mapping[str, Report]) -> dict[str, Assignment]:
+        return {
+            node: assignment
+            for node in self.succeeded()
+            if (assignment := self.assignments.get(node))
+            and (node not in linked or linked[node].incarnation != assignment.incarnation)
+        }
+
+    def summary(self) -> Summary:
+        reports = self.last_reports.values()
+        return Summary(
+            max((report.step for report in reports if report.step is not None), default=None),
+            any(report.stepped for report in reports),
+            max((report.healthy_s for report in reports), default=0.0),
         )
 
-    def blamed_nodes(self, fault: Fault) -> list[str]:
+    def root_cause(self, suspected: Fault | None, *, someone_leaves: bool) -> Fault | None:
+        """None if nothing failed, or nothing that a requested stop does not explain."""
+        if self.declared:
+            return self.declared
+        failed = [self.last_reports[node] for node in self.failed]
+        fault = incident.root_cause(
+            failed, self.succeeded(), self.assignments, self.lost, self.names, suspected
+        )
+        requested = someone_leaves or any(report.restart_asked for report in self.last_reports.values())
+        return None if fault and requested and fault.certainty > Certainty.ORIGINAL else fault
+
+    def blamed(self, fault: Fault) -> dict[str, Assignment]:
+        """The members on which the fault's culprits ran."""
         nodes = incident.nodes_of(fault.culprits, self.assignments)
         if not nodes and len(self.assignments) == 1 and fault.cause in ("sdc", "device"):
-            return list(self.assignments)
-        return nodes
+            nodes = list(self.assignments)
+        return {node: self.assignments[node] for node in nodes}

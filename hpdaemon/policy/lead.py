@@ -4,17 +4,14 @@ Inputs are method calls that carry the time; outputs collect in `actions`. An in
 changes the phase, so a restart costs O(nodes).
 """
 
-from collections.abc import Collection
 from dataclasses import replace
 from math import inf
 from typing import Any
 
 from ..protocol.cluster import (
     EXIT_FAILED,
-    EXIT_QUARANTINED,
     Activity,
     Assignment,
-    Certainty,
     Departure,
     Fault,
     JobRecord,
@@ -22,13 +19,13 @@ from ..protocol.cluster import (
     Phase,
     Report,
 )
-from . import incident
+from . import departures, incident
 from .actions import Action, Announce, Save, Tell, WriteRoster
-from .gathering import SAY_WAITING_AFTER_S, Gathering, Listing, missing
-from .generation_state import SETTLE_S, GenerationState
+from .gathering import WAITING_FOR_ETCD, Listing, missing
+from .generation_state import SETTLE_S, GenerationState, Summary
 from .lead_state import LeadState
-from .membership import MembershipRules, assign_ranks, line_up
-from .restart import RestartRules, after_fault
+from .membership import MembershipRules, line_up, run_order
+from .restart import RestartRules, after_fault, overrule
 from .transitions import Trigger, next_phase
 
 __all__ = ["SETTLE_S", "Action", "Announce", "Lead", "LeadState", "Save", "Tell", "WriteRoster"]
@@ -48,11 +45,10 @@ class Lead:
     ) -> None:
         """`run` names the job if no node knows of one. `listed` is the roster's members, if there is one.
         `saved` is the `state()` of the previous daemon's lead, and takes the place of both."""
-        listing = Listing(None if listed is None else frozenset(listed))
-        state = saved.copy() if saved else LeadState(Order(Phase.WAIT, JobRecord(run)), listing=listing)
+        state = saved.resumed(now) if saved else LeadState.first(run, listed, now)
         self.restart_rules = restart
         self.membership_rules = membership
-        self.actions: list[Action] = []
+        self.actions = state.unfinished_actions()
         self.order = state.order
         self.reports: dict[str, Report] = {}
         #: For the next generation's store. The daemon keeps it fresh; 0 holds the start back.
@@ -65,17 +61,10 @@ class Lead:
         self._created_at = now
         self._generation = state.generation
         self._history = state.history
-        self._gathering: Gathering = state.gathering
+        self._gathering = state.gathering
         self._listing = state.listing
-        self._incident = state.incident
+        self._incident = state.incident  # saved until the daemon has emitted it
         self._unsaved = False  # a change that the next tick saves
-        self._gathering.begin(now)
-        for node in self._generation.awaited:  # it may have dialled while no daemon listened
-            self._generation.lost.pop(node, None)
-        if state.incident:
-            self.actions.append(Announce("incident", state.incident, repeated=True))
-        if state.listing.writing:
-            self.actions.append(WriteRoster(state.listing.writing))
 
     @property
     def assignments(self) -> dict[str, Assignment]:
@@ -91,23 +80,14 @@ class Lead:
 
     def done_and_gone(self) -> dict[str, Assignment]:
         """The nodes that have left after all their ranks of the present generation exited with code 0."""
-        gone = {}
-        for node in self._generation.succeeded():
-            assignment, report = self.assignments.get(node), self.reports.get(node)
-            here = node in self.absent or (
-                report and assignment and report.incarnation == assignment.incarnation
-            )
-            if assignment and not here:
-                gone[node] = assignment
-        return gone
+        gone = self._generation.succeeded_and_gone(self.reports)
+        return {node: assignment for node, assignment in gone.items() if node not in self.absent}
 
     def deadline(self, now: float) -> float:
         """When time alone may next change something that should not wait for the next tick."""
-        times = [self._generation.stop_at or inf, self._gathering.backoff_until]
-        if self._gathering.enough_since is not None:
-            times.append(self._gathering.enough_since + self.membership_rules.last_call_s)
-        if self.absent:
-            times.append(self._created_at + self.membership_rules.node_timeout_s)
+        rules = self.membership_rules
+        times = [self._generation.stop_at or inf, *self._gathering.deadlines(rules)]
+        times.append(self._created_at + rules.node_timeout_s if self.absent else inf)
         return min((time for time in times if time > now), default=inf)
 
     # Inputs
@@ -128,7 +108,7 @@ class Lead:
             self._gathering.ready.pop(node, None)
         if self.order.phase is Phase.WAIT and report.record.age > self._record.age:
             self._inherit(report.record, now)
-        if self.order.phase is Phase.RUN and _ends_job(report):
+        if self.order.phase is Phase.RUN and departures.ends_job(report):
             self._stop(Trigger.REQUEST)
         is_member = node in self.assignments and self.order.phase in (Phase.RUN, Phase.STOP)
         if is_member and (trigger := self._generation.heard(report, self.order, now)):
@@ -198,15 +178,10 @@ class Lead:
     # RUN and STOP
 
     def _check_running(self, now: float, stalled: bool) -> None:
-        generation, timeout_s = self._generation, self.membership_rules.node_timeout_s
-        finishing = len(generation.awaited) < len(self.assignments)
-        if now >= (generation.stop_at or inf):
-            self._stop(Trigger.FAULT)
-        elif stalled and any(now - since >= timeout_s for since in generation.lost.values()):
-            self._stop(Trigger.NODE_LOST)
-        elif generation.lost or generation.failed or self.absent or finishing:
-            return
-        elif size := self._grown_size(len(self.assignments), now):
+        generation = self._generation
+        if trigger := generation.overdue(now, self.membership_rules.node_timeout_s, stalled=stalled):
+            self._stop(trigger)
+        elif generation.is_steady and not self.absent and (size := self._grown_size(now)):
             summary = f"Restarting to grow from {len(self.assignments)} to {size} nodes."
             self._announce("job_growing", summary=summary, nodes=size)
             self._stop(Trigger.GROWTH)
@@ -226,45 +201,32 @@ class Lead:
         if generation.declared is None and len(generation.succeeded()) == len(self.assignments):
             self._finish(Trigger.SUCCESS, 0, "Every rank exited with code 0.")
             return
-        self._stop(Trigger.FAULT)
-        reports = generation.last_reports.values()
+        self._stop(Trigger.FAULT)  # nothing, unless a member has taken back its success
         leavers = [each for each in (generation.last_reports | self.reports).values() if each.leave_request]
-        asked = bool(leavers) or any(report.restart_asked for report in reports)
-        fault = generation.root_cause(self.suspected)
-        if fault is None or (asked and fault.certainty > Certainty.ORIGINAL and not generation.declared):
-            self._wait(self._record, None, now)
+        if fault := generation.root_cause(self.suspected, someone_leaves=bool(leavers)):
+            ending = any(map(departures.ends_job, leavers))
+            self._handle_fault(fault, generation.summary(), now, ending=ending)
         else:
-            stepped = any(report.stepped for report in reports)
-            self._handle_fault(fault, reports, now, stepped=stepped, ending=any(map(_ends_job, leavers)))
+            self._wait(self._record, None, now)
         self._let_leave(leavers)
 
-    def _handle_fault(
-        self, fault: Fault, reports: Collection[Report], now: float, *, stepped: bool, ending: bool = False
-    ) -> None:
+    def _handle_fault(self, fault: Fault, ran: Summary, now: float, *, ending: bool = False) -> None:
         """Announce the incident, then restart or finish. `ending`: the job has been told to end anyway."""
-        nodes = self._generation.blamed_nodes(fault)
-        incarnations = {node: self.assignments[node].incarnation for node in nodes}
-        quarantined = self._history.blame(incarnations, fault, self.membership_rules.quarantine_after)
-        for node in quarantined:
-            self._gathering.ready.pop(node, None)
-        healthy_s = max((report.healthy_s for report in reports), default=0.0)
-        decision = after_fault(self.restart_rules, self._record, fault, stepped=stepped, healthy_s=healthy_s)
-        delay_s, code, because = decision.delay_s, fault.exit_code, decision.because
-        if fault.cause == "sdc" and not quarantined:
-            delay_s, because = None, "No one node can be blamed and left out, so the job ends."
-        elif delay_s is not None and quarantined and (why := self._why_needed(quarantined)):
-            delay_s, code, because = None, EXIT_QUARANTINED, why
-        elif ending:
-            because = "The job was being stopped."
-        names = [self._generation.names[node] for node in nodes] or fault.evidence.get("nodes", [])
-        step = max((report.step for report in reports if report.step is not None), default=None)
-        fields = incident.fields(fault, names, because, many_nodes=self._record.nodes > 1)
-        self._incident = self._announce("incident", step=step, **fields)
-        if delay_s is None:
-            self._finish(Trigger.NO_RESTART, code, f"{fault.summary} {because}")
+        blamed = self._generation.blamed(fault)
+        quarantined = self._history.blame(blamed, fault, self.membership_rules.quarantine_after)
+        decision = after_fault(
+            self.restart_rules, self._record, fault, stepped=ran.stepped, healthy_s=ran.healthy_s
+        )
+        needed = self._why_needed(quarantined) if quarantined else None
+        decision, exit_code = overrule(decision, fault, bool(quarantined), needed, ending=ending)
+        names = [self._generation.names[node] for node in blamed] or fault.evidence.get("nodes", [])
+        fields = incident.fields(fault, names, decision.because, many_nodes=self._record.nodes > 1)
+        self._incident = self._announce("incident", step=ran.step, **fields)
+        if decision.delay_s is None:
+            self._finish(Trigger.NO_RESTART, exit_code, f"{fault.summary} {decision.because}")
         else:
-            self._gathering.expected -= len(quarantined)
-            self._gathering.backoff_until = now + delay_s
+            self._gathering.leave_out(quarantined)
+            self._gathering.backoff_until = now + decision.delay_s
             self._wait(decision.record, fault.cause, now)
 
     # WAIT
@@ -277,7 +239,7 @@ class Lead:
             self._wait(record, None, now)
         else:
             self.assignments.clear()
-            self._handle_fault(incident.lead_lost(record), (), now, stepped=True)
+            self._handle_fault(incident.lead_lost(record), Summary(stepped=True), now)
 
     def _wait(self, record: JobRecord, cause: str | None, now: float) -> None:
         self._gathering.begin(now)
@@ -291,15 +253,12 @@ class Lead:
             request = report.leave_request
             if request is None or request.kind is Departure.PAUSE or self.order.phase is not Phase.WAIT:
                 continue
-            why = self._why_needed([report.node])
-            replaceable = self.membership_rules.outlives_lead and request.exit_code != EXIT_QUARANTINED
             has_part = report.node in self.assignments or report.node == self._me
-            if request.kind is Departure.END:
-                self._finish(Trigger.DEPARTURE, request.exit_code, request.reason)
-            elif why and has_part and not replaceable:
-                self._finish(Trigger.DEPARTURE, request.exit_code, f"{request.reason} {why}")
+            needed = self._why_needed([report.node]) if has_part else None
+            if (reason := departures.why_job_ends(self.membership_rules, request, needed)) is not None:
+                self._finish(Trigger.DEPARTURE, request.exit_code, reason)
             elif self.assignments.pop(report.node, None) and report.node not in self._history.quarantined:
-                self._gathering.expected -= 1
+                self._gathering.leave_out([report.node])
                 self._save()
                 self._announce("node_left", summary=request.reason, left=report.name)
 
@@ -307,31 +266,21 @@ class Lead:
         return not report.leave_request and report.node not in self._history.quarantined
 
     def _why_needed(self, leaving: list[str]) -> str | None:
-        """Why the job cannot go on without these nodes, if it cannot."""
-        rules = self.membership_rules
         who = ", ".join(self._generation.names.get(node) or self.reports[node].name for node in leaving)
         staying = sum(map(self._stays, self.reports.values())) + len(self.absent)
-        if not staying:
-            return "The job has no other node to go on with."
-        if not rules.size_for(staying):
-            return f"Without {who} the job has {staying} of the {rules.sizes[0]} nodes that it needs."
-        if self._me in leaving and not rules.outlives_lead:
-            return f"{who} leads the job, and only a job on etcd can go on without its lead."
-        return None
+        return departures.why_needed(self.membership_rules, who, staying, leads=self._me in leaving)
 
     def _gather(self, now: float) -> None:
         rules, gathering = self.membership_rules, self._gathering
         size = gathering.size_to_start(rules, self._me, now)
         if len(self.reports) < rules.sizes[0] and now - gathering.short_since >= rules.join_timeout_s:
             whom = missing(rules, self.reports, self._generation.names)
-            self._finish(
-                Trigger.JOIN_TIMEOUT, EXIT_FAILED, f"Gave up after {rules.join_timeout_s:g} s. {whom}"
-            )
+            reason = f"Gave up after {rules.join_timeout_s:g} s. {whom}"
+            self._finish(Trigger.JOIN_TIMEOUT, EXIT_FAILED, reason)
         if not size or not self.store_port:
             return
         if size > len(self.assignments) > 0:  # grow only by nodes that have stayed for a while
-            staying = len(self.assignments.keys() & gathering.ready)
-            size = self._grown_size(staying, now) or rules.size_for(len(self.assignments)) or size
+            size = self._grown_size(now) or rules.size_for(len(self.assignments)) or size
         candidates = (self.reports[node] for node in gathering.ready)
         members = line_up(self._me, candidates, self._record.generation)[:size]
         nodes = tuple(member.node for member in members)
@@ -341,43 +290,26 @@ class Lead:
         if self._listing.allows(nodes):
             self._start(members)
 
-    def _grown_size(self, staying: int, now: float) -> int:
-        return self._gathering.grown_size(
-            self.membership_rules, self._history, self.assignments, staying, now
-        )
+    def _grown_size(self, now: float) -> int:
+        members = self.assignments.keys()
+        staying = len(members if self.order.phase is Phase.RUN else members & self._gathering.ready)
+        return self._gathering.grown_size(self.membership_rules, self._history, members, staying, now)
 
     def _start(self, members: list[Report]) -> None:
-        names = {member.node: member.name for member in members}
-        self._generation = GenerationState(assign_ranks(members), names, awaited=set(names))
+        self._generation = GenerationState.of(members)
         self._gathering.enough_since = self.suspected = None
-        record = replace(
-            self._record,
-            generation=self._record.generation + 1,
-            handled=False,
-            nodes=len(members),
-            lead_name=members[0].name,
-            lead_ranks=members[0].ranks,
-        )
-        world_size = sum(member.ranks for member in members)
-        order = Order(Phase.RUN, record, None, world_size, self.store_port, last_cause=self.order.last_cause)
-        self.store_port = 0
-        self._transition(Trigger.NODES_READY, order)
+        store_port, self.store_port = self.store_port, 0
+        self._transition(Trigger.NODES_READY, run_order(self.order, members, store_port))
 
     def _say_waiting(self, now: float) -> None:
-        rules, gathering = self.membership_rules, self._gathering
-        if now < max(gathering.said_at + SAY_WAITING_AFTER_S, gathering.backoff_until):
-            return
-        if self._listing.writing and rules.size_for(len(gathering.ready)):
-            text = "Waiting for etcd to record the job's new members."
-        elif len(self.reports) < rules.sizes[-1]:
-            text = missing(rules, self.reports, self._generation.names)
-        else:
-            return
-        gathering.said_at = now + min(now - gathering.began, 300.0)
-        self._announce("waiting", summary=text)
-        if text != self.order.reason:
-            self.order = replace(self.order, reason=text)
-            self._tell(*self.reports)
+        rules = self.membership_rules
+        for_etcd = self._listing.writing and rules.size_for(len(self._gathering.ready))
+        if (for_etcd or len(self.reports) < rules.sizes[-1]) and self._gathering.say_now(now):
+            text = WAITING_FOR_ETCD if for_etcd else missing(rules, self.reports, self._generation.names)
+            self._announce("waiting", summary=text)
+            if text != self.order.reason:
+                self.order = replace(self.order, reason=text)
+                self._tell(*self.reports)
 
     # Outputs
 
@@ -398,14 +330,14 @@ class Lead:
             self.actions.insert(0, Save())
 
     def _forget_emitted_incident(self) -> None:
+        """The daemon carries out all the actions that it has taken before it gives the next input."""
         if self._incident and not self.actions:
             self._incident = None
             self._save()
 
     def _tell(self, *nodes: str) -> None:
         for node in nodes:
-            quarantine = self._history.quarantined.get(node)
-            reason = quarantine.reason if quarantine else None
+            reason = self._history.quarantine_reason(node)
             order = replace(self.order, assignment=self.assignments.get(node), quarantine=reason)
             self.actions.append(Tell(node, order))
 
@@ -413,7 +345,3 @@ class Lead:
         fields["generation"] = max(self._record.generation, 0)
         self.actions.append(Announce(event, fields))
         return fields
-
-
-def _ends_job(report: Report) -> bool:
-    return report.leave_request is not None and report.leave_request.kind is Departure.END

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..protocol.cluster import JobRecord, Order, Phase, Stored
+from .actions import Action, Announce, WriteRoster
 from .gathering import Gathering, Listing
 from .generation_state import GenerationState
 from .node_history import NodeHistory
@@ -25,6 +26,28 @@ class LeadState(Stored):
     listing: Listing = field(default_factory=Listing)
     linked: tuple[str, ...] = ()  # the nodes that will dial again
     incident: dict[str, Any] | None = None  # the fields of one that may not have been emitted yet
+
+    @classmethod
+    def first(cls, run: str, listed: tuple[str, ...] | None, now: float) -> "LeadState":
+        listing = Listing(None if listed is None else frozenset(listed))
+        return cls(Order(Phase.WAIT, JobRecord(run)), listing=listing).resumed(now)
+
+    def resumed(self, now: float) -> "LeadState":
+        """Nodes could not reach the lead while no daemon ran, so the waits for them begin again."""
+        state = self.copy()
+        state.gathering.begin(now)
+        for node in state.generation.awaited:
+            state.generation.lost.pop(node, None)
+        return state
+
+    def unfinished_actions(self) -> list[Action]:
+        """Those that followed the save, and that no report will cause again."""
+        actions: list[Action] = []
+        if self.incident:
+            actions.append(Announce("incident", self.incident, repeated=True))
+        if self.listing.writing:
+            actions.append(WriteRoster(self.listing.writing))
+        return actions
 
     def copy(self) -> "LeadState":
         """One that shares nothing that the lead changes. `deepcopy` would also copy every report."""

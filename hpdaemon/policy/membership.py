@@ -2,9 +2,9 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ..protocol.cluster import Assignment, Report, Roster
+from ..protocol.cluster import Assignment, Order, Phase, Report, Roster
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,20 @@ def assign_ranks(members: Iterable[Report]) -> dict[str, Assignment]:
         assignments[member.node] = Assignment(member.incarnation, position, first_rank, member.ranks)
         first_rank += member.ranks
     return assignments
+
+
+def run_order(last: Order, members: Sequence[Report], store_port: int) -> Order:
+    """The order that starts the generation after that of `last`. The first member leads."""
+    record = replace(
+        last.record,
+        generation=last.record.generation + 1,
+        handled=False,
+        nodes=len(members),
+        lead_name=members[0].name,
+        lead_ranks=members[0].ranks,
+    )
+    world_size = sum(member.ranks for member in members)
+    return Order(Phase.RUN, record, None, world_size, store_port, last_cause=last.last_cause)
 
 
 def spans(numbers: Iterable[int], most: int = 8) -> str:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ..protocol.cluster import Fault, Report
+from ..protocol.cluster import Assignment, Fault, Report
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,10 @@ class NodeHistory:
         if quarantine and quarantine.incarnation != report.incarnation:
             del self.quarantined[report.node]
 
-    def blame(self, incarnations: Mapping[str, str], fault: Fault, quarantine_after: int) -> list[str]:
+    def blame(self, nodes: Mapping[str, Assignment], fault: Fault, quarantine_after: int) -> list[str]:
         """Count the fault against these nodes. Returns those that it puts in quarantine."""
         leaving = []
-        for node, incarnation in incarnations.items():
+        for node, assignment in nodes.items():
             if fault.cause != "node_lost":
                 self.incidents[node] += 1
             if fault.cause in ("sdc", "device"):
@@ -37,9 +37,12 @@ class NodeHistory:
                 reason = f"{self.incidents.pop(node)} incidents were blamed on it. The last: {fault.summary}"
             else:
                 continue
-            self.quarantined[node] = Quarantine(incarnation, reason)
+            self.quarantined[node] = Quarantine(assignment.incarnation, reason)
             leaving.append(node)
         return leaving
+
+    def quarantine_reason(self, node: str) -> str | None:
+        return self.quarantined[node].reason if node in self.quarantined else None
 
     def probation_s(self, node: str, last_call_s: float) -> float:
         """How long a node must stay before the job grows by it. Each loss after its first doubles that."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from ..protocol.cluster import Fault, JobRecord
+from ..protocol.cluster import EXIT_QUARANTINED, Fault, JobRecord
 
 # Where steps cannot be counted, a generation that lived this long is taken to have made some.
 PRESUMED_PROGRESS_S = 60.0
@@ -46,3 +46,19 @@ def after_fault(
         return Decision(record, 0.0, f"{because}.")
     delay = min(rules.backoff_s * 2 ** min(record.failures_before_step - 1, 32), rules.backoff_max_s)
     return Decision(record, delay, f"{because}, in {delay:g} s as this generation completed no step.")
+
+
+def overrule(
+    decision: Decision, fault: Fault, quarantined: bool, needed_because: str | None, *, ending: bool
+) -> tuple[Decision, int]:
+    """The decision once the quarantine of the culprit's nodes is known, and the exit code should the job end.
+
+    `needed_because` is why the job cannot go on without them. `ending`: it has been told to end anyway.
+    """
+    if fault.cause == "sdc" and not quarantined:
+        decision = Decision(decision.record, None, "No one node can be blamed and left out, so the job ends.")
+    elif decision.delay_s is not None and needed_because:
+        return Decision(decision.record, None, needed_because), EXIT_QUARANTINED
+    elif ending:
+        decision = replace(decision, because="The job was being stopped.")
+    return decision, fault.exit_code

@@ -55,7 +55,7 @@ class Etcd:
             return str(probe.getsockname()[0])
 
     async def read(self) -> Reading:
-        found = (await self._call("kv/range", {"key": _pack(self.key)})).get("kvs")
+        found = (await self._call("kv/range", {"key": _base64(self.key)})).get("kvs")
         if not found:
             return Reading(Roster(), 0)
         try:
@@ -68,7 +68,7 @@ class Etcd:
 
     async def swap(self, revision: int, roster: Roster) -> Reading | None:
         """Store the roster if the key is at this revision. After None, read: a retry can hide a success."""
-        key = _pack(self.key)
+        key = _base64(self.key)
         answer = await self._call(
             "kv/txn",
             {
@@ -77,7 +77,7 @@ class Etcd:
                     {
                         "request_put": {
                             "key": key,
-                            "value": _pack(json.dumps({"v": VERSION, **asdict(roster)})),
+                            "value": _base64(json.dumps({"v": VERSION, **asdict(roster)})),
                         }
                     }
                 ],
@@ -136,7 +136,7 @@ class Etcd:
         raise kind(f"it answered {reply.status}: {message[:200]}")
 
 
-def _pack(text: str) -> str:
+def _base64(text: str) -> str:
     return base64.b64encode(text.encode()).decode()
 
 

@@ -58,7 +58,7 @@ class Hub:
         self._on_lost = on_lost
         self._on_refused = on_refused
         self._links: dict[str, tuple[Join, Link]] = {}
-        self._callers: set[asyncio.Task[None]] = set()
+        self._handlers: set[asyncio.Task[None]] = set()
         self._server: asyncio.Server | None = None
 
     async def open(self, listener: socket.socket) -> None:
@@ -66,7 +66,7 @@ class Hub:
         _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-        self._server = await asyncio.start_server(self._called, sock=listener, backlog=4096)
+        self._server = await asyncio.start_server(self._accept, sock=listener, backlog=4096)
 
     def send(self, node: str, message: Message) -> None:
         if node in self._links:
@@ -75,17 +75,17 @@ class Hub:
     async def close(self, linger_s: float = 0.0) -> None:
         """`linger_s` is how long the nodes may take to hang up first, having read our last order."""
         try:
-            if self._callers and linger_s:
-                await asyncio.wait(self._callers, timeout=linger_s)
+            if self._handlers and linger_s:
+                await asyncio.wait(self._handlers, timeout=linger_s)
         finally:
             if self._server is not None:
                 self._server.close()
-            for caller in self._callers:
-                caller.cancel()
+            for handler in self._handlers:
+                handler.cancel()
 
-    def _called(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._callers.add(task := asyncio.create_task(self._serve(Link(reader, writer, self._timeout_s))))
-        task.add_done_callback(self._callers.discard)
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._handlers.add(task := asyncio.create_task(self._serve(Link(reader, writer, self._timeout_s))))
+        task.add_done_callback(self._handlers.discard)
 
     async def _serve(self, link: Link) -> None:
         with contextlib.closing(link):
@@ -120,7 +120,7 @@ class Hub:
         if not isinstance(join, Join) or join.term != self._me.term:
             raise LinkDown("it was looking for another lead")
         link.start_heartbeat()
-        if refusal := self._disagreement(join) or await self._duplicate(join):
+        if refusal := self._mismatch(join) or await self._duplicate(join):
             link.send(Answer(refusal))
             raise Refused(refusal)
         earlier, old_link = self._links.get(join.node, (None, None))
@@ -132,7 +132,7 @@ class Hub:
             self._on_relinked(join.node)
         return join
 
-    def _disagreement(self, join: Join) -> str | None:
+    def _mismatch(self, join: Join) -> str | None:
         for term, ours in self._me.terms.items():
             if (theirs := join.terms.get(term)) != ours:
                 return f"{term} is {theirs} on {join.name}, and {ours} on the lead, {self._me.name}."

@@ -65,7 +65,7 @@ class Link:
         self.closed = False
         self._reader = reader
         self._writer = writer
-        self._timeout_s = self._beat_every_s = timeout_s
+        self._timeout_s = self._heartbeat_interval_s = timeout_s
         self._key = self._side = self._other_side = b""
         self._sent = self._received = 0
         self._heartbeat: asyncio.TimerHandle | None = None
@@ -87,10 +87,12 @@ class Link:
         self._key = hmac.digest(
             (secret or "").encode(), ours + theirs if leading else theirs + ours, "sha256"
         )
-        self._beat_every_s = min(timeout_s, self._timeout_s) / 5
+        self._heartbeat_interval_s = min(timeout_s, self._timeout_s) / 5
 
     def start_heartbeat(self) -> None:
-        self._heartbeat = asyncio.get_running_loop().call_later(self._beat_every_s, self._beat)
+        self._heartbeat = asyncio.get_running_loop().call_later(
+            self._heartbeat_interval_s, self._send_heartbeat
+        )
 
     def send(self, message: Message | Join | Answer) -> None:
         kind = type(message).__name__
@@ -125,7 +127,7 @@ class Link:
         self._writer.close()
         asyncio.get_running_loop().call_later(self._timeout_s, self._writer.transport.abort)
 
-    def _beat(self) -> None:
+    def _send_heartbeat(self) -> None:
         self._write(b"")
         self.start_heartbeat()
 

@@ -13,7 +13,7 @@ from .membership import spans
 # The kernel closes a killed process's sockets before it reports the death, so its peers seem to fail first.
 SIGKILL_LAG_S = 0.25
 
-_ECHO = re.compile(
+_PEER_FAILURE = re.compile(
     r"^Dist(Network|Store)Error(?!.*EADDRINUSE)"
     r"|ncclRemoteError|NCCL communicator was aborted|[Ww]atchdog caught collective"
     r"|^(RuntimeError|DistBackendError)(?s:.*)(Connection (closed|reset) by peer|Connection refused"
@@ -23,7 +23,7 @@ _ECHO = re.compile(
 # After a network error NCCL's watchdog sleeps this long before it aborts. After a device error it does not.
 _WATCHDOG_SLEEP_S = 60.0
 # A wait is measured from the last sign of progress, which comes a little after its call was queued.
-_NEARLY = 0.8
+_WAIT_FRACTION = 0.8
 _OUT_OF_MEMORY = re.compile(
     r"^\w*MemoryError|(CUDA|HIP|XPU|NPU|MPS)[^\n]* out of memory|DefaultCPUAllocator: (can't|not enough)"
     r"|_STATUS_ALLOC_FAILED|std::bad_alloc|^OSError: \[Errno 12\]"
@@ -64,7 +64,7 @@ def certainty(ending: Ending) -> Certainty | None:
     if ending.code == 0:
         return None
     if ending.own_code and not after_our_signal:
-        if any(_ECHO.search(error) for error in ending.errors[-1:]):
+        if any(_PEER_FAILURE.search(error) for error in ending.errors[-1:]):
             return Certainty.ECHO
         return Certainty.ORIGINAL if ending.errors else Certainty.BARE
     if ending.code is None or -ending.code in ending.our_signals:
@@ -81,34 +81,36 @@ def certainty(ending: Ending) -> Certainty | None:
 def first_fault(endings: Iterable[Ending], *, oom_killed: bool = False) -> Fault | None:
     """The likeliest root cause among one node's ranks. `oom_killed`: the kernel just killed for memory."""
     endings = list(endings)
-    failed = [(ending, sure) for ending in endings if (sure := certainty(ending)) is not None]
+    failed = [(ending, level) for ending in endings if (level := certainty(ending)) is not None]
     if not failed:
         return None
-    ending, sure = min(failed, key=lambda pair: (pair[1] is Certainty.ECHO, _began(pair[0])))
-    if sure is not Certainty.ECHO:
-        return _describe(ending, sure, oom_killed)
-    echo = _describe(ending, sure, oom_killed=False)
+    ending, level = min(failed, key=lambda pair: (pair[1] is Certainty.ECHO, _failed_at(pair[0])))
+    if level is not Certainty.ECHO:
+        return _describe(ending, level, oom_killed)
+    secondary = _describe(ending, level, oom_killed=False)
     early = [other for other in endings if not other.code and not other.own_code and other.at < ending.at]
-    return left_early([min(early, key=_began).rank], echo) if early else echo
+    return left_early([min(early, key=_failed_at).rank], secondary) if early else secondary
 
 
-def left_early(ranks: Sequence[int], echo: Fault) -> Fault:
-    summary = f"Rank {spans(ranks)} ended without an error while others still needed it. {echo.summary}"
-    return Fault("crash", tuple(ranks), summary, echo.exit_code, Certainty.CIRCUMSTANTIAL, echo.evidence)
+def left_early(ranks: Sequence[int], secondary: Fault) -> Fault:
+    summary = f"Rank {spans(ranks)} ended without an error while others still needed it. {secondary.summary}"
+    return Fault(
+        "crash", tuple(ranks), summary, secondary.exit_code, Certainty.CIRCUMSTANTIAL, secondary.evidence
+    )
 
 
 def _aborted_by_watchdog(ending: Ending) -> bool:
     """NCCL's watchdog aborts the ranks that wait. An abort that comes too soon for that is the rank's own."""
     aborted = ending.code == -signal.SIGABRT and not ending.own_code
-    return aborted and ending.blocked_s >= _NEARLY * min(ending.group_timeout_s, _WATCHDOG_SLEEP_S)
+    return aborted and ending.blocked_s >= _WAIT_FRACTION * min(ending.group_timeout_s, _WATCHDOG_SLEEP_S)
 
 
-def _began(ending: Ending) -> float:
+def _failed_at(ending: Ending) -> float:
     killed = ending.code == -signal.SIGKILL and not ending.own_code
     return ending.at - SIGKILL_LAG_S * killed
 
 
-def _describe(ending: Ending, sure: Certainty, oom_killed: bool) -> Fault:
+def _describe(ending: Ending, level: Certainty, oom_killed: bool) -> Fault:
     # A rank that had failed by itself keeps its own code, even if a signal then cut its clean-up short.
     code = ending.code if ending.code is not None and ending.code > 0 else ending.own_code or ending.code or 1
     evidence: dict[str, object] = {"rank": ending.rank, "exit_code": exit_status(code)}
@@ -127,14 +129,14 @@ def _describe(ending: Ending, sure: Certainty, oom_killed: bool) -> Fault:
         evidence["oom_killer"] = True
         what += ": the kernel ran out of memory"
     oom = (oom_killed and killed) or any(_OUT_OF_MEMORY.search(error) for error in ending.errors)
-    if sure is Certainty.ECHO:
+    if level is Certainty.ECHO:
         summary = f"Rank {ending.rank} lost contact with a peer and {what}."
         if _aborted_by_watchdog(ending):
-            evidence["timed_out"] = ending.blocked_s >= _NEARLY * ending.group_timeout_s
+            evidence["timed_out"] = ending.blocked_s >= _WAIT_FRACTION * ending.group_timeout_s
             summary = (
                 f"Rank {ending.rank} was aborted after {ending.blocked_s:.0f} s in a collective, "
                 "as NCCL's watchdog does."
             )
-        return Fault("crash", (), summary, exit_status(code), sure, evidence)
+        return Fault("crash", (), summary, exit_status(code), level, evidence)
     summary = f"Rank {ending.rank} {what}."
-    return Fault("oom" if oom else "crash", (ending.rank,), summary, exit_status(code), sure, evidence)
+    return Fault("oom" if oom else "crash", (ending.rank,), summary, exit_status(code), level, evidence)

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 from ..protocol.rank_status import TRANSFERS, Call, Condition, RankStatus
 from . import waiting
-from .hang_report import doing, names, place, verb
+from .hang_report import describe, location, names, verb
 from .membership import spans
-from .stalls import Gist
-from .waiting import Testimonies, Wait
+from .stalls import DiagnosisSummary
+from .waiting import RankStatuses, Wait
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,9 @@ class Finding:
 @dataclass(frozen=True)
 class Diagnosis:
     findings: tuple[Finding, ...]  # at least one; those that name a culprit come first
-    ranks: Testimonies
+    ranks: RankStatuses
     missing: tuple[int, ...]  # the ranks of nodes that did not answer
-    gist: Gist
+    gist: DiagnosisSummary
 
     @property
     def culprits(self) -> tuple[int, ...]:
@@ -53,62 +53,64 @@ def diagnose(statuses: Collection[RankStatus], world_size: int, usual_s: float) 
     long_s = 0.0 if stalled else max(usual_s, max(idle) / 2)
     waits = [w for w in waiting.find_waits(ranks) if any(ranks[r].idle_s >= long_s for r in w.waiters)]
     findings = [
-        *_unable(ranks, waits),
+        *_broken(ranks, waits),
         *_absent(ranks, waits),
         *_stuck_devices(ranks, waits),
         *_mismatched(waits),
         *_deadlocks(ranks, waits),
     ]
     if not findings:
-        findings = [_otherwise(ranks, waits, missing) if stalled or waits else _moving(ranks)]
+        findings = [_from_stacks(ranks, waits, missing) if stalled or waits else _not_stalled(ranks)]
     findings.sort(key=lambda finding: not finding.culprits)
     crashed = any(rank.exit_code for rank in ranks.values())
-    gist = Gist(not missing, crashed, findings[0].kind == "finishing", *waiting.timeouts(ranks))
+    gist = DiagnosisSummary(not missing, crashed, findings[0].kind == "finishing", *waiting.timeouts(ranks))
     return Diagnosis(tuple(findings), ranks, missing, gist)
 
 
-def _is_unable(rank: RankStatus) -> bool:
+def _is_broken(rank: RankStatus) -> bool:
     return rank.condition is Condition.STOPPED or (rank.error is not None and not rank.echo)
 
 
-def _unable(ranks: Testimonies, waits: list[Wait]) -> Iterator[Finding]:
+def _broken(ranks: RankStatuses, waits: list[Wait]) -> Iterator[Finding]:
     """Stopped, or failed and not gone: at fault whether or not anybody waits yet."""
-    unable = [rank for rank in ranks.values() if _is_unable(rank)]
-    yield from _alike(unable, waits, lambda rank: "failed" if rank.error else "stopped")
+    broken = [rank for rank in ranks.values() if _is_broken(rank)]
+    yield from _grouped_findings(broken, waits, lambda rank: "failed" if rank.error else "stopped")
 
 
-def _absent(ranks: Testimonies, waits: list[Wait]) -> Iterator[Finding]:
+def _absent(ranks: RankStatuses, waits: list[Wait]) -> Iterator[Finding]:
     """Needed by others, and not waiting for anybody themselves."""
     needed = (ranks[rank] for rank in sorted({rank for wait in waits for rank in wait.needs}))
-    absent = [rank for rank in needed if not (waiting.is_blocked(rank) or rank.echo or _is_unable(rank))]
-    yield from _alike([rank for rank in absent if not waiting.may_wait_for_others(rank, ranks)], waits, _kind)
+    absent = [rank for rank in needed if not (waiting.is_blocked(rank) or rank.echo or _is_broken(rank))]
+    yield from _grouped_findings(
+        [rank for rank in absent if not waiting.may_wait_for_others(rank, ranks)], waits, _kind
+    )
 
 
 def _kind(rank: RankStatus) -> str:
     return "left_early" if waiting.is_done(rank) else "data_loader" if rank.worker else "stuck"
 
 
-def _alike(
+def _grouped_findings(
     culprits: list[RankStatus], waits: list[Wait], kind: Callable[[RankStatus], str]
 ) -> Iterator[Finding]:
     """One finding for all the culprits that do the same."""
     sets: dict[tuple[str, str], list[int]] = {}
     for rank in culprits:
-        sets.setdefault((kind(rank), doing(rank)), []).append(rank.rank)
+        sets.setdefault((kind(rank), describe(rank)), []).append(rank.rank)
     by_number = {rank.rank: rank for rank in culprits}
     for (name, _), members in sets.items():
-        sentence = f"{names(members).capitalize()} {doing(by_number[members[0]], len(members))}"
-        if held := [wait for wait in waits if not wait.needs.isdisjoint(members)]:
-            waiters = {rank for wait in held for rank in wait.waiters}
-            ops = " and ".join(sorted({wait.call.op for wait in held}))
+        sentence = f"{names(members).capitalize()} {describe(by_number[members[0]], len(members))}"
+        if blocked := [wait for wait in waits if not wait.needs.isdisjoint(members)]:
+            waiters = {rank for wait in blocked for rank in wait.waiters}
+            ops = " and ".join(sorted({wait.call.op for wait in blocked}))
             them = "it" if len(members) == 1 else "them"
             sentence += f"; {names(waiters)} {verb('wait', len(waiters))} for {them} in {ops}"
         yield Finding(name, tuple(members), sentence + ".")
 
 
-def _stuck_devices(ranks: Testimonies, waits: list[Wait]) -> Iterator[Finding]:
+def _stuck_devices(ranks: RankStatuses, waits: list[Wait]) -> Iterator[Finding]:
     for wait in waits:
-        if late := waiting.unreached(wait, ranks):
+        if late := waiting.devices_behind(wait, ranks):
             sentence = (
                 f"{names(late).capitalize()} {verb('have', len(late))} queued {wait.call.op}, but the device "
                 f"has not reached it and is still in an earlier kernel; the devices of "
@@ -117,7 +119,7 @@ def _stuck_devices(ranks: Testimonies, waits: list[Wait]) -> Iterator[Finding]:
             yield Finding("stuck_device", tuple(late), sentence)
 
 
-def _called(call: Call) -> str:
+def _call_text(call: Call) -> str:
     return f"{call.op} of {call.shape}" if call.shape else call.op
 
 
@@ -127,24 +129,24 @@ def _mismatched(waits: list[Wait]) -> Iterator[Finding]:
             continue
         sides = sorted(wait.sides.values(), key=len, reverse=True)
         skippers = [rank for side in sides for rank, call in side.items() if call.skipped in wait.sides]
-        told = [f"{names(side)} called {_called(next(iter(side.values())))}" for side in sides[:4]]
+        parts = [f"{names(side)} called {_call_text(next(iter(side.values())))}" for side in sides[:4]]
         where = f"collective {wait.call.number} of ranks {spans(r for side in sides for r in side)}"
         if 0 < len(skippers) < sum(map(len, sides)):
             sentence = (
-                f"{names(skippers).capitalize()} skipped a collective: as {where}, {', and '.join(told)}."
+                f"{names(skippers).capitalize()} skipped a collective: as {where}, {', and '.join(parts)}."
             )
             yield Finding("skipped", tuple(skippers), sentence)
         elif len(sides[0]) > sum(map(len, sides[1:])):
-            sentence = f"{' and '.join(told[1:])} as {where}, where {told[0]}."
+            sentence = f"{' and '.join(parts[1:])} as {where}, where {parts[0]}."
             odd = tuple(rank for side in sides[1:] for rank in side)
             yield Finding("mismatch", odd, sentence[0].upper() + sentence[1:])
         else:
             yield Finding(
-                "mismatch", (), f"As {where}, {', and '.join(told)}. Which is wrong cannot be told."
+                "mismatch", (), f"As {where}, {', and '.join(parts)}. Which is wrong cannot be told."
             )
 
 
-def _deadlocks(ranks: Testimonies, waits: list[Wait]) -> Iterator[Finding]:
+def _deadlocks(ranks: RankStatuses, waits: list[Wait]) -> Iterator[Finding]:
     following = waiting.deadlocked(waits)
     calls = {rank: [call for _, call in waiting.blocking_calls(ranks[rank])] for rank in following}
     skips = []
@@ -155,18 +157,18 @@ def _deadlocks(ranks: Testimonies, waits: list[Wait]) -> Iterator[Finding]:
         ]:
             sentence = (
                 f"{names(skippers).capitalize()} skipped a call and went on to {calls[skippers[0]][0].op}"
-                f"{place(ranks[skippers[0]].stack)}; {names(wait.waiters)} still "
-                f"{doing(ranks[wait.waiters[0]], len(wait.waiters))}."
+                f"{location(ranks[skippers[0]].stack)}; {names(wait.waiters)} still "
+                f"{describe(ranks[wait.waiters[0]], len(wait.waiters))}."
             )
             skips.append(Finding("skipped", tuple(skippers), sentence))
     yield from skips or (_cycle(cycle, following, calls, ranks) for cycle in waiting.cycles(following))
 
 
 def _cycle(
-    cycle: tuple[int, ...], following: Mapping[int, int], calls: Mapping[int, list[Call]], ranks: Testimonies
+    cycle: tuple[int, ...], following: Mapping[int, int], calls: Mapping[int, list[Call]], ranks: RankStatuses
 ) -> Finding:
     links = [
-        f"rank {rank} waits for rank {following[rank]} in {calls[rank][0].op}{place(ranks[rank].stack)}"
+        f"rank {rank} waits for rank {following[rank]} in {calls[rank][0].op}{location(ranks[rank].stack)}"
         for rank in cycle[:4]
     ]
     sentence = f"Deadlock of {names(cycle)}: {', '.join(links)}{', and so on' * (len(cycle) > 4)}."
@@ -177,52 +179,60 @@ def _cycle(
     return Finding("deadlock", (), f"{sentence} Which of them is wrong cannot be told.", cycle)
 
 
-def _moving(ranks: Testimonies) -> Finding:
+def _not_stalled(ranks: RankStatuses) -> Finding:
     step = max((rank.step for rank in ranks.values()), default=0)
     return Finding("none", (), f"No rank has waited for longer than is usual. The job is at step {step}.")
 
 
-def _otherwise(ranks: Testimonies, waits: list[Wait], missing: tuple[int, ...]) -> Finding:
+def _from_stacks(ranks: RankStatuses, waits: list[Wait], missing: tuple[int, ...]) -> Finding:
     """No record of a call points at anybody."""
     if missing:
         return _undetermined(f"The daemon of {names(missing)} did not answer")
     blocked = [rank for rank in ranks.values() if waiting.is_blocked(rank)]
-    free = [rank for rank in ranks.values() if not waiting.is_blocked(rank)]
-    working = [rank for rank in free if not waiting.is_done(rank)]
+    unblocked = [rank for rank in ranks.values() if not waiting.is_blocked(rank)]
+    working = [rank for rank in unblocked if not waiting.is_done(rank)]
     if any(rank.echo for rank in ranks.values()):
-        if early := [rank.rank for rank in free if waiting.is_done(rank)]:
+        if early := [rank.rank for rank in unblocked if waiting.is_done(rank)]:
             sentence = f"{names(early).capitalize()} ended without an error, and others then lost contact."
             return Finding("left_early", tuple(early), sentence)
         return _undetermined("A rank has lost contact with a peer, and has not exited")
     if not blocked and len(working) < len(ranks):
-        rest = working or [rank for rank in free if rank.exit_code is None] or free
+        rest = working or [rank for rank in unblocked if rank.exit_code is None] or unblocked
         sentence = f"{names([rank.rank for rank in rest]).capitalize()} {verb('have', len(rest))} yet to exit"
         return Finding(
             "finishing", (), f"{sentence}. Training seems over and nobody waits, so the job is left alone."
         )
-    if unsure := [rank.rank for rank in free if waiting.may_wait_for_others(rank, ranks)]:
+    if unsure := [rank.rank for rank in unblocked if waiting.may_wait_for_others(rank, ranks)]:
         return _undetermined(
             f"It is not recorded whether the last sends and recvs of {names(unsure)} have ended"
         )
     # The others wait in calls that are not recorded, such as init_process_group or an irecv.
     unrecorded = not any(wait.call.number is not None and not wait.needs for wait in waits)
-    if len(free) == len(working) == 1 and unrecorded and (not blocked or _is_elsewhere(free[0])):
+    if (
+        len(unblocked) == len(working) == 1
+        and unrecorded
+        and (not blocked or _is_outside_any_call(unblocked[0]))
+    ):
         others = "; every other rank waits in torch.distributed" * bool(blocked)
-        return Finding(_kind(free[0]), (free[0].rank,), f"Rank {free[0].rank} {doing(free[0])}{others}.")
+        return Finding(
+            _kind(unblocked[0]),
+            (unblocked[0].rank,),
+            f"Rank {unblocked[0].rank} {describe(unblocked[0])}{others}.",
+        )
     if not blocked:
         return _undetermined("No rank is seen to wait for another")
-    if not free and waits and all(waiting.is_only_queued(wait.group, wait.call) for wait in waits):
+    if not unblocked and waits and all(waiting.is_only_queued(wait.group, wait.call) for wait in waits):
         return _undetermined(
             "Every rank has queued its call, and it is not recorded whose device has reached it. A kernel "
             "may be stuck or a link at fault"
         )
-    if not free:
+    if not unblocked:
         return _undetermined("Every rank waits in communication, as when a link or a device is at fault")
     numbers = [rank.rank for rank in blocked]
     return _undetermined(f"It is not recorded whom {names(numbers)} {verb('wait', len(numbers))} for")
 
 
-def _is_elsewhere(rank: RankStatus) -> bool:
+def _is_outside_any_call(rank: RankStatus) -> bool:
     """Whether it is sure not to be in a call of its own that is not recorded."""
     return rank.answered and not rank.may_wait and all(group.backend == "gloo" for group in rank.groups)
 

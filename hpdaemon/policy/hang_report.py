@@ -39,18 +39,18 @@ def own_frame(stack: Sequence[Frame]) -> Frame | None:
     )
 
 
-def place(stack: Sequence[Frame]) -> str:
+def location(stack: Sequence[Frame]) -> str:
     frame = own_frame(stack)
     return f" at {basename(frame.file)}:{frame.line}" if frame else ""
 
 
-def doing(rank: RankStatus, count: int = 1) -> str:
+def describe(rank: RankStatus, count: int = 1) -> str:
     """What follows "rank 7", or with a `count` "ranks 0-6"."""
-    first, _, rest = _doing(rank).partition(" ")
+    first, _, rest = _describe(rank).partition(" ")
     return f"{first if count == 1 else _PLURALS[first]} {rest}"
 
 
-def _doing(rank: RankStatus) -> str:
+def _describe(rank: RankStatus) -> str:
     if rank.exit_code is not None:
         return f"has exited with code {rank.exit_code}"
     if rank.error is not None:
@@ -58,40 +58,40 @@ def _doing(rank: RankStatus) -> str:
     if rank.returned:
         return "has come to the end of the script"
     if op := next((call.op for _, call in waiting.blocking_calls(rank)), rank.blocked_in):
-        return f"waits in {'Work.wait' if op == 'wait' else op}{place(rank.stack)}"
+        return f"waits in {'Work.wait' if op == 'wait' else op}{location(rank.stack)}"
     if (worker := rank.worker) is not None:
-        state = _STATES.get(worker.condition, "does not answer") + place(worker.stack)
-        return f"waits{place(rank.stack)} for DataLoader worker {worker.number}, which {state}"
+        state = _STATES.get(worker.condition, "does not answer") + location(worker.stack)
+        return f"waits{location(rank.stack)} for DataLoader worker {worker.number}, which {state}"
     state = _STATES.get(rank.condition, "is") if rank.stack else _STATES.get(rank.condition, "is silent")
-    return state + place(rank.stack) + ", having left its process group" * rank.left
+    return state + location(rank.stack) + ", having left its process group" * rank.left
 
 
-def sets(ranks: waiting.Testimonies, culprits: Collection[int]) -> list[list[RankStatus]]:
+def group_by_stack(ranks: waiting.RankStatuses, culprits: Collection[int]) -> list[list[RankStatus]]:
     """The ranks with equal stacks: culprits first, then the smallest sets, which tell the most."""
-    alike: dict[object, list[RankStatus]] = {}
-    accused = set(culprits)
+    groups: dict[object, list[RankStatus]] = {}
+    blamed = set(culprits)
     for rank in ranks.values():
-        alike.setdefault((rank.rank in accused, doing(rank), rank.stack), []).append(rank)
-    return sorted(alike.values(), key=lambda members: (members[0].rank not in accused, len(members)))
+        groups.setdefault((rank.rank in blamed, describe(rank), rank.stack), []).append(rank)
+    return sorted(groups.values(), key=lambda members: (members[0].rank not in blamed, len(members)))
 
 
-def report(ranks: waiting.Testimonies, culprits: Collection[int], missing: Collection[int]) -> str:
-    return "\n".join(_lines(sets(ranks, culprits), missing))
+def report(ranks: waiting.RankStatuses, culprits: Collection[int], missing: Collection[int]) -> str:
+    return "\n".join(_lines(group_by_stack(ranks, culprits), missing))
 
 
-def _lines(alike: list[list[RankStatus]], missing: Collection[int]) -> Iterator[str]:
-    for members in alike[:MAX_SETS]:
+def _lines(groups: list[list[RankStatus]], missing: Collection[int]) -> Iterator[str]:
+    for members in groups[:MAX_SETS]:
         first, steps = members[0], spans({rank.step for rank in members}, most=2)
-        yield f"{names([rank.rank for rank in members])} {doing(first, len(members))} (step {steps})"
+        yield f"{names([rank.rank for rank in members])} {describe(first, len(members))} (step {steps})"
         if first.worker is not None and first.worker.stack:
             yield from (f"  worker: {line}" for line in _stack(first.worker.stack[:2]))
         yield from (f"  {line}" for line in _stack(first.stack))
         if first.error is not None or first.returned:  # what keeps it from exiting
             yield from (
-                f"  thread {name} is{place(stack)}" for name, stack in list(first.threads.items())[:4]
+                f"  thread {name} is{location(stack)}" for name, stack in list(first.threads.items())[:4]
             )
-    if rest := [rank.rank for members in alike[MAX_SETS:] for rank in members]:
-        yield f"{names(rest)}: at {len(alike) - MAX_SETS} other places"
+    if rest := [rank.rank for members in groups[MAX_SETS:] for rank in members]:
+        yield f"{names(rest)}: at {len(groups) - MAX_SETS} other places"
     if missing:
         yield f"{names(missing)}: no answer from the daemon"
 

@@ -24,7 +24,7 @@ from .actions import Action, Announce, Save, Tell, WriteRoster
 from .gathering import WAITING_FOR_ETCD, Listing, missing
 from .generation_state import SETTLE_S, GenerationState, Summary
 from .lead_state import LeadState
-from .membership import MembershipRules, line_up, run_order
+from .membership import MembershipRules, rank_order, run_order
 from .restart import RestartRules, after_fault, overrule
 from .transitions import Trigger, next_phase
 
@@ -282,7 +282,7 @@ class Lead:
         if size > len(self.assignments) > 0:  # grow only by nodes that have stayed for a while
             size = self._grown_size(now) or rules.size_for(len(self.assignments)) or size
         candidates = (self.reports[node] for node in gathering.ready)
-        members = line_up(self._me, candidates, self._record.generation)[:size]
+        members = rank_order(self._me, candidates, self._record.generation)[:size]
         nodes = tuple(member.node for member in members)
         if self._listing.want(nodes):
             self._save()

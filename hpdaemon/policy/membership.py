@@ -22,16 +22,16 @@ class MembershipRules:
         return self.sizes[index - 1] if index else 0
 
 
-def line_up(lead: str, candidates: Iterable[Report], generation: int) -> list[Report]:
+def rank_order(lead: str, candidates: Iterable[Report], generation: int) -> list[Report]:
     """The lead; then given node ranks; then survivors in their old order; then spares as they came."""
 
-    def place(report: Report) -> tuple[bool, bool, int]:
+    def sort_key(report: Report) -> tuple[bool, bool, int]:
         position = report.given_position
         if position is None and report.ran == generation:
             position = report.position
         return report.node != lead, position is None, position or 0
 
-    return sorted(candidates, key=place)
+    return sorted(candidates, key=sort_key)
 
 
 def assign_ranks(members: Iterable[Report]) -> dict[str, Assignment]:

@@ -20,8 +20,8 @@ FAILED_TIMEOUT_S = 60.0
 # A stall is suspect after this many mean steps, and this many times a recent pause that ended well.
 SUSPECT_STEPS = 10
 SUSPECT_PAUSES = 2
-LOOK_AHEAD_S = 5.0
-LOOK_AGAIN_S = 5.0
+EXAMINE_AHEAD_S = 5.0
+EXAMINE_AGAIN_S = 5.0
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class StallRules:
         )
 
 
-class Gist(NamedTuple):
+class DiagnosisSummary(NamedTuple):
     """What a decision needs of a diagnosis."""
 
     complete: bool = True  # every node has answered
@@ -94,8 +94,8 @@ class Stalls:
         self._rules = rules
         self._last = Progress(0.0, seen=False, stepped=False)
         self._pauses: deque[float] = deque(maxlen=8)
-        self._said: Move | None = None  # about the present stall
-        self._retry_at = self._look_at = -inf
+        self._reported: Move | None = None  # about the present stall
+        self._retry_at = self._examine_at = -inf
         self._times_out_at = inf
 
     def beat(self, progress: Progress, now: float) -> Decision:
@@ -105,54 +105,56 @@ class Stalls:
         if progress.idle_s < last.idle_s and not progress.failed:
             if last.stepped and not last.allowed_s and last.idle_s >= self._rules.floor_s / SUSPECT_PAUSES:
                 self._pauses.append(last.idle_s)
-            said, self._said, self._retry_at, self._times_out_at = self._said, None, -inf, inf
-            if said is Move.SUSPECT:
-                return Decision(Move.CLEAR, f"The job makes progress again, after {span(last.idle_s)}.")
-        suspect = self._said is None and progress.idle_s >= self.warning_s(progress)
+            reported, self._reported, self._retry_at, self._times_out_at = self._reported, None, -inf, inf
+            if reported is Move.SUSPECT:
+                return Decision(Move.CLEAR, f"The job makes progress again, after {duration(last.idle_s)}.")
+        suspect = self._reported is None and progress.idle_s >= self.warning_s(progress)
         if now >= self._retry_at and (suspect or progress.idle_s >= self.limit_s(progress)):
             return Decision(Move.EXAMINE)
-        near = progress.expiry_s is not None and progress.expiry_s <= _look_ahead_s(progress)
-        if near and now >= self._look_at and progress.idle_s >= progress.allowed_s:
+        near = progress.expiry_s is not None and progress.expiry_s <= _examine_ahead_s(progress)
+        if near and now >= self._examine_at and progress.idle_s >= progress.allowed_s:
             return Decision(Move.EXAMINE)
         return NOTHING
 
-    def examined(self, progress: Progress, gist: Gist, now: float) -> Decision:
+    def examined(self, progress: Progress, found: DiagnosisSummary, now: float) -> Decision:
         """`progress` was taken after the ranks had answered."""
         allowed = progress.idle_s < progress.allowed_s
         margin_s = min(1.0, (progress.group_timeout_s or inf) / 10)
-        self._plan_next_look(progress, gist, now, margin_s)
-        if gist.crashed or allowed:
+        self._plan_next_diagnosis(progress, found, now, margin_s)
+        if found.crashed or allowed:
             return NOTHING
-        if gist.first_timeout_s <= _look_ahead_s(progress):
-            self._times_out_at = now + gist.first_timeout_s - margin_s
-        if gist.sure_timeout_s <= margin_s:
+        if found.first_timeout_s <= _examine_ahead_s(progress):
+            self._times_out_at = now + found.first_timeout_s - margin_s
+        if found.sure_timeout_s <= margin_s:
             return Decision(Move.END, "The process group was about to time out.")
-        stalled = f"No progress for {span(progress.idle_s)}"
+        stalled = f"No progress for {duration(progress.idle_s)}"
         stalled += (
-            f", of {span(progress.allowed_s)} allowed for {progress.allowed_for}."
+            f", of {duration(progress.allowed_s)} allowed for {progress.allowed_for}."
             if progress.allowed_s
             else "."
         )
         if progress.idle_s >= self.limit_s(progress):
-            if gist.complete and not gist.finishing:
+            if found.complete and not found.finishing:
                 return Decision(Move.END, stalled)
-            self._retry_at = now + max(LOOK_AGAIN_S, progress.idle_s / 4)
-        if self._said is not None or progress.idle_s < min(self.warning_s(progress), self.limit_s(progress)):
+            self._retry_at = now + max(EXAMINE_AGAIN_S, progress.idle_s / 4)
+        if self._reported is not None or progress.idle_s < min(
+            self.warning_s(progress), self.limit_s(progress)
+        ):
             return NOTHING
         if (
-            gist.finishing and progress.idle_s < self._rules.warn_after_s
+            found.finishing and progress.idle_s < self._rules.warn_after_s
         ):  # an interpreter takes a while to end
-            self._retry_at = now + LOOK_AGAIN_S
+            self._retry_at = now + EXAMINE_AGAIN_S
             return NOTHING
         if not progress.seen and not progress.failed:
-            self._said = Move.UNSEEN
+            self._reported = Move.UNSEEN
             stalled = (
-                f"No step, collective or forward pass has been seen in {span(progress.idle_s)}. "
+                f"No step, collective or forward pass has been seen in {duration(progress.idle_s)}. "
                 "Until one is, the job is not ended for hanging."
             )
         else:
-            self._said = Move.LINGER if gist.finishing else Move.SUSPECT
-        return Decision(self._said, stalled)
+            self._reported = Move.LINGER if found.finishing else Move.SUSPECT
+        return Decision(self._reported, stalled)
 
     def limit_s(self, progress: Progress) -> float:
         """The stall that ends the generation."""
@@ -191,23 +193,25 @@ class Stalls:
         """Whether the next diagnosis is likely to be the last."""
         return progress.idle_s >= min(self.limit_s(progress), 0.8 * (progress.group_timeout_s or inf))
 
-    def _plan_next_look(self, progress: Progress, gist: Gist, now: float, margin_s: float) -> None:
+    def _plan_next_diagnosis(
+        self, progress: Progress, found: DiagnosisSummary, now: float, margin_s: float
+    ) -> None:
         # A rank that is not blocked now has a whole timeout before it.
-        ahead_s = _look_ahead_s(progress)
-        soonest_s = min(gist.first_timeout_s, progress.group_timeout_s or inf)
+        ahead_s = _examine_ahead_s(progress)
+        soonest_s = min(found.first_timeout_s, progress.group_timeout_s or inf)
         if soonest_s > ahead_s:
-            self._look_at = now + min(soonest_s - ahead_s, STARTUP_WARNING_S)
+            self._examine_at = now + min(soonest_s - ahead_s, STARTUP_WARNING_S)
         else:
-            self._look_at = now + min(gist.sure_timeout_s - margin_s, ahead_s)
-        if gist.crashed or not gist.complete:
-            self._retry_at = self._look_at = now + LOOK_AGAIN_S
+            self._examine_at = now + min(found.sure_timeout_s - margin_s, ahead_s)
+        if found.crashed or not found.complete:
+            self._retry_at = self._examine_at = now + EXAMINE_AGAIN_S
 
 
-def _look_ahead_s(progress: Progress) -> float:
-    return min(LOOK_AHEAD_S, (progress.group_timeout_s or inf) / 2)
+def _examine_ahead_s(progress: Progress) -> float:
+    return min(EXAMINE_AHEAD_S, (progress.group_timeout_s or inf) / 2)
 
 
-def span(seconds: float) -> str:
+def duration(seconds: float) -> str:
     return (
         f"{seconds:.2g} s"
         if seconds < 10

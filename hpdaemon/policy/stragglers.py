@@ -22,7 +22,7 @@ LONG_RUN_WINDOWS = 30
 LONG_RUN_S = 60.0
 STANDARD_ERRORS = 6
 # A rank that has been named must keep up for this long before it is named again.
-FORGIVEN_AFTER_S = 600.0
+REPORT_AGAIN_AFTER_S = 600.0
 _OPEN_WINDOWS = 64
 
 
@@ -31,7 +31,7 @@ class Sample(NamedTuple):
 
     least_work_s: float
     work_s: float  # the median
-    much_work_s: float  # the second highest
+    high_work_s: float  # the second highest
     wait_s: float
     queued_s: float = 0.0  # ready to run, with no CPU free
 
@@ -63,7 +63,7 @@ class _Peers(NamedTuple):
     def tolerance_s(self) -> float:
         return max(self.work_s * (SLOWER - 1), LEAST_EXCESS_S, LEAST_COST * self.step_s)
 
-    def suffer(self, work_s: float) -> bool:
+    def are_slowed_by(self, work_s: float) -> bool:
         """If its peers do not wait, a slow rank costs them nothing."""
         return min(work_s - self.work_s, self.wait_s) >= self.tolerance_s
 
@@ -88,7 +88,7 @@ class _LongRun:
         for rank, (work, squares, _) in self._sums.items():
             mean = work / count
             error = sqrt(2 * max(squares / count - mean**2, 0.0) / count)
-            if peers.suffer(mean) and mean - peers.work_s >= STANDARD_ERRORS * error:
+            if peers.are_slowed_by(mean) and mean - peers.work_s >= STANDARD_ERRORS * error:
                 found[rank] = mean
         return found, peers
 
@@ -101,7 +101,7 @@ class Race:
         self._open: dict[int, dict[int, Sample]] = {}
         self._streaks: Counter[int] = Counter()
         self._long_run = _LongRun()
-        self._named: dict[int, float] = {}  # for how long each has kept up since
+        self._reported: dict[int, float] = {}  # for how long each has kept up since
 
     def add(self, window: int, samples: Mapping[int, Sample]) -> dict[str, Any] | None:
         """One node's ranks. Returns the `straggler` event's fields, if there is news."""
@@ -113,34 +113,34 @@ class Race:
             return None
         self._open = {later: known for later, known in self._open.items() if later > window}
         peers = _Peers.of([(each.work_s, each.wait_s) for each in ranks.values()])
-        self._named = {
-            r: s + peers.step_s * WINDOW_STEPS for r, s in self._named.items() if s < FORGIVEN_AFTER_S
+        self._reported = {
+            r: s + peers.step_s * WINDOW_STEPS for r, s in self._reported.items() if s < REPORT_AGAIN_AFTER_S
         }
-        news = self._news(self._in_a_row(ranks, peers), peers, window, WINDOWS_IN_A_ROW)
+        fields = self._report_new(self._slow_in_a_row(ranks, peers), peers, window, WINDOWS_IN_A_ROW)
         run = self._long_run
         run.add(ranks, peers.step_s)
-        if news is None and run.windows >= LONG_RUN_WINDOWS and run.seconds >= LONG_RUN_S:
+        if fields is None and run.windows >= LONG_RUN_WINDOWS and run.seconds >= LONG_RUN_S:
             self._long_run = _LongRun()
-            return self._news(*run.slow(), window, run.windows)
-        return news
+            return self._report_new(*run.slow(), window, run.windows)
+        return fields
 
-    def _in_a_row(self, ranks: Mapping[int, Sample], peers: _Peers) -> dict[int, float]:
-        much_s = median_low(each.much_work_s for each in ranks.values())
+    def _slow_in_a_row(self, ranks: Mapping[int, Sample], peers: _Peers) -> dict[int, float]:
+        high_s = median_low(each.high_work_s for each in ranks.values())
         queued_s = median_low(each.queued_s for each in ranks.values())
         slow = [
             rank
             for rank, each in ranks.items()
-            if peers.suffer(each.work_s)
-            and each.least_work_s - max(each.queued_s - queued_s, 0.0) >= much_s + peers.tolerance_s / 2
+            if peers.are_slowed_by(each.work_s)
+            and each.least_work_s - max(each.queued_s - queued_s, 0.0) >= high_s + peers.tolerance_s / 2
         ]
         self._streaks = Counter({rank: self._streaks[rank] + 1 for rank in slow})
         return {rank: ranks[rank].work_s for rank in slow if self._streaks[rank] >= WINDOWS_IN_A_ROW}
 
-    def _news(
+    def _report_new(
         self, slow: dict[int, float], peers: _Peers, window: int, windows: int
     ) -> dict[str, Any] | None:
-        new = sorted(slow.keys() - self._named.keys())
-        self._named |= dict.fromkeys(slow, 0.0)
+        new = sorted(slow.keys() - self._reported.keys())
+        self._reported |= dict.fromkeys(slow, 0.0)
         if not new:
             return None
         work_s = max(slow[rank] for rank in new)

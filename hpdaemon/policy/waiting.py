@@ -7,7 +7,7 @@ from math import inf
 
 from ..protocol.rank_status import Call, Condition, Group, RankStatus, signature, unpack_ranks
 
-Testimonies = Mapping[int, RankStatus]
+RankStatuses = Mapping[int, RankStatus]
 
 # A rank's idle time may begin this much later than its wait did.
 _IDLE_LAG_S = 1.0
@@ -45,7 +45,7 @@ def is_blocked(rank: RankStatus) -> bool:
     return rank.blocked_in is not None or any(blocking_calls(rank))
 
 
-def may_wait_for_others(rank: RankStatus, ranks: Testimonies) -> bool:
+def may_wait_for_others(rank: RankStatus, ranks: RankStatuses) -> bool:
     """Whether it may be in a batch that is not recorded, with a peer that may be the one at fault."""
     peers = {call.peer for group in rank.groups for call in group.calls if call.unconfirmed}
     if rank.worker or is_done(rank):
@@ -59,19 +59,19 @@ def is_done(rank: RankStatus) -> bool:
     )
 
 
-def find_waits(ranks: Testimonies) -> list[Wait]:
+def find_waits(ranks: RankStatuses) -> list[Wait]:
     waits: dict[tuple[object, ...], Wait] = {}
     for rank in ranks.values():
         for group, call in blocking_calls(rank):
             which = call.number if call.number is not None else (rank.rank, call.op, call.peer)
             waits.setdefault((*_identity(group), which), Wait(group, call)).waiters.append(rank.rank)
-    free = [rank.rank for rank in ranks.values() if not is_blocked(rank)]
+    unblocked = [rank.rank for rank in ranks.values() if not is_blocked(rank)]
     for wait in waits.values():
         if wait.call.number is None:
-            if not wait.call.batched or _is_last_free(wait, free, ranks):
+            if not wait.call.batched or _only_peer_is_unblocked(wait, unblocked, ranks):
                 wait.needs = _peer_needed(wait, ranks)
         else:
-            _call_the_roll(wait, wait.call.number, ranks)
+            _find_who_has_entered(wait, wait.call.number, ranks)
     return list(waits.values())
 
 
@@ -103,7 +103,7 @@ def cycles(following: Mapping[int, int]) -> list[tuple[int, ...]]:
     return found
 
 
-def timeouts(ranks: Testimonies) -> tuple[float, float]:
+def timeouts(ranks: RankStatuses) -> tuple[float, float]:
     """The seconds until a call in which a rank is blocked may time out, and until one must."""
     left: defaultdict[object, list[float]] = defaultdict(list)
     for rank in ranks.values():
@@ -118,7 +118,7 @@ def timeouts(ranks: Testimonies) -> tuple[float, float]:
     return min(map(min, left.values()), default=inf), min(map(max, left.values()), default=inf)
 
 
-def unreached(wait: Wait, ranks: Testimonies) -> list[int]:
+def devices_behind(wait: Wait, ranks: RankStatuses) -> list[int]:
     """The members whose device has not got to a collective that all have queued and others' devices are in.
 
     One that has an older call pending is held up there, and is left out.
@@ -146,9 +146,11 @@ def _identity(group: Group) -> tuple[str, str, str]:
     return group.name, group.members, group.backend
 
 
-def _is_last_free(wait: Wait, free: list[int], ranks: Testimonies) -> bool:
+def _only_peer_is_unblocked(wait: Wait, unblocked: list[int], ranks: RankStatuses) -> bool:
     """Any peer of a batch may be the missing one. That is known only where every other rank waits."""
-    return free == [wait.call.peer] and all(member in ranks for member in unpack_ranks(wait.group.members))
+    return unblocked == [wait.call.peer] and all(
+        member in ranks for member in unpack_ranks(wait.group.members)
+    )
 
 
 def _same_group(rank: RankStatus | None, wanted: Group) -> Group | None:
@@ -156,7 +158,7 @@ def _same_group(rank: RankStatus | None, wanted: Group) -> Group | None:
     return next((g for g in groups if _identity(g) == _identity(wanted)), None)
 
 
-def _peer_needed(wait: Wait, ranks: Testimonies) -> frozenset[int]:
+def _peer_needed(wait: Wait, ranks: RankStatuses) -> frozenset[int]:
     peer = wait.call.peer
     if peer is None or peer not in ranks:
         return frozenset()
@@ -172,7 +174,7 @@ def _peer_needed(wait: Wait, ranks: Testimonies) -> frozenset[int]:
     return frozenset(() if answered else (peer,))
 
 
-def _call_the_roll(wait: Wait, number: int, ranks: Testimonies) -> None:
+def _find_who_has_entered(wait: Wait, number: int, ranks: RankStatuses) -> None:
     behind, silent = [], []
     for member in unpack_ranks(wait.group.members):
         if (group := _same_group(ranks.get(member), wait.group)) is None:
@@ -187,7 +189,7 @@ def _call_the_roll(wait: Wait, number: int, ranks: Testimonies) -> None:
         wait.needs = _by_elimination(silent, wait.group, ranks)
 
 
-def _by_elimination(silent: list[int], group: Group, ranks: Testimonies) -> frozenset[int]:
+def _by_elimination(silent: list[int], group: Group, ranks: RankStatuses) -> frozenset[int]:
     """Everybody else has come. Of several ranks that cannot say whether they have, some may be victims."""
     if any(member not in ranks for member in silent):
         return frozenset()

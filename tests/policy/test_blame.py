@@ -28,7 +28,8 @@ def stopped(rank, at, code=-signal.SIGTERM):
 )
 def test_victims_are_never_blamed_whenever_they_end(culprit, times, data):
     victims = [
-        raised(10 + n, at, GLOO) if echo else stopped(10 + n, at) for n, (at, echo) in enumerate(times)
+        raised(10 + n, at, GLOO) if secondary else stopped(10 + n, at)
+        for n, (at, secondary) in enumerate(times)
     ]
     assert first_fault(data.draw(st.permutations([culprit, *victims]))).culprits == (3,)
 
@@ -77,14 +78,14 @@ def test_out_of_memory_is_told_from_a_crash(ending, oom_killed, cause):
 def test_across_nodes_the_kind_of_fault_decides_and_not_who_was_heard_first():
     assignments = {"a": Assignment("1", 0, 0, 2), "b": Assignment("2", 1, 2, 2)}
     names = {"a": "A", "b": "B"}
-    echo = Report("a", "1", "A", 2, fault=first_fault([raised(0, 1.0, GLOO)]))
+    secondary = Report("a", "1", "A", 2, fault=first_fault([raised(0, 1.0, GLOO)]))
     original = Report("b", "2", "B", 2, fault=first_fault([raised(3, 9999.0, "KeyError")]))
-    assert root_cause([echo, original], [], assignments, [], names).culprits == (3,)
-    lost = root_cause([echo], [], assignments, ["b"], names)
+    assert root_cause([secondary, original], [], assignments, [], names).culprits == (3,)
+    lost = root_cause([secondary], [], assignments, ["b"], names)
     assert (lost.cause, lost.culprits) == ("node_lost", (2, 3))
-    assert root_cause([echo], [], assignments, [], names).culprits == ()
-    assert root_cause([echo], ["b"], assignments, [], names).culprits == (2, 3)
-    assert root_cause([echo], ["b", "c"], assignments, [], names).culprits == ()
+    assert root_cause([secondary], [], assignments, [], names).culprits == ()
+    assert root_cause([secondary], ["b"], assignments, [], names).culprits == (2, 3)
+    assert root_cause([secondary], ["b", "c"], assignments, [], names).culprits == ()
 
 
 def test_an_interface_that_gloo_cannot_find_is_the_ranks_own_error():
@@ -100,7 +101,9 @@ def aborted(blocked_s, timeout_s=600):
     ("blocked_s", "timeout_s", "culprits"),
     [(0, 600, (0,)), (6, 600, (0,)), (60, 600, ()), (660, 600, ()), (10, 10, ()), (1, 10, (0,))],
 )
-def test_an_abort_is_an_echo_only_after_as_long_a_wait_as_the_watchdog_needs(blocked_s, timeout_s, culprits):
+def test_an_abort_is_secondary_only_after_as_long_a_wait_as_the_watchdog_needs(
+    blocked_s, timeout_s, culprits
+):
     assert first_fault([aborted(blocked_s, timeout_s)]).culprits == culprits
 
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpdaemon.policy.stalls import Gist, Move, StallRules, Stalls, combine
+from hpdaemon.policy.stalls import DiagnosisSummary, Move, StallRules, Stalls, combine
 from hpdaemon.protocol.progress import Progress
 
 TICK_S = 0.25
@@ -21,7 +21,7 @@ def stall(stalls, seconds, *, blocked=False, gist=None, began=0.0, **progress):
         move = stalls.beat(now, began + idle_s).move
         if move is Move.EXAMINE:
             left_s = timeout_s - idle_s if blocked else inf
-            found = gist or Gist(first_timeout_s=left_s, sure_timeout_s=left_s)
+            found = gist or DiagnosisSummary(first_timeout_s=left_s, sure_timeout_s=left_s)
             move = stalls.examined(now, found, began + idle_s).move
         if move is not Move.NONE:
             moves.append((move, idle_s))
@@ -68,7 +68,10 @@ def test_a_job_that_has_never_shown_progress_is_not_ended():
     assert stall(Stalls(StallRules(10, 20)), 2000, seen=False, stepped=False) == [(Move.UNSEEN, 10)]
 
 
-@pytest.mark.parametrize("gist", [Gist(complete=False), Gist(finishing=True), Gist(crashed=True)])
+@pytest.mark.parametrize(
+    "gist",
+    [DiagnosisSummary(complete=False), DiagnosisSummary(finishing=True), DiagnosisSummary(crashed=True)],
+)
 def test_nothing_is_ended_with_a_node_unheard_or_a_job_that_is_ending_anyway(gist):
     moves = stall(Stalls(StallRules(10)), 500, gist=gist)
     assert Move.END not in dict(moves)

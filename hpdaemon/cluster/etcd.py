@@ -27,7 +27,7 @@ class Unreachable(Exception):
 
 
 class Denied(Unreachable):
-    """etcd answered, and will not have us: a wrong password, certificate or permission."""
+    """etcd answered, and refused us: a wrong password, certificate or permission."""
 
 
 class Reading(NamedTuple):
@@ -48,7 +48,7 @@ class Etcd:
         await self._http.close()
 
     def local_address(self) -> str:
-        """This node's address on the way to etcd. It may block on DNS."""
+        """This node's address on the route to etcd. It may block on DNS."""
         family, _, _, _, address = socket.getaddrinfo(*self._endpoints[0], type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, socket.SOCK_DGRAM) as probe:
             probe.connect(address)  # sends nothing
@@ -96,7 +96,7 @@ class Etcd:
                 failure = Unreachable(f"{endpoint} does not answer ({type(error).__name__})")
             except Unreachable as error:
                 failure = error
-            self._endpoints.sort(key=endpoint.__eq__)  # to the back
+            self._endpoints.sort(key=endpoint.__eq__)  # try it last from now on
         raise failure
 
     async def _call_signed_in(self, base: str, path: str, body: object) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The two ends of joining: the lead's listener, and a node's call to it."""
+"""How a node joins its lead: `dial` on the node, and `Hub` on the lead."""
 
 import asyncio
 import contextlib
@@ -73,7 +73,7 @@ class Hub:
             self._links[node][1].send(message)
 
     async def close(self, linger_s: float = 0.0) -> None:
-        """`linger_s` is how long the nodes may take to hang up first, having read our last order."""
+        """`linger_s` is how long the nodes may take to read our last order and close their links."""
         try:
             if self._handlers and linger_s:
                 await asyncio.wait(self._handlers, timeout=linger_s)
@@ -145,7 +145,7 @@ class Hub:
             and join.node in self._links
             and self._links[join.node][0].incarnation != join.incarnation
         ):
-            # The same node after a reboot, or another that claims its place? Only a live one keeps talking.
+            # The same node after a reboot, or another that claims its place? A live one sends heartbeats.
             known, link = self._links[join.node]
             heard_at = link.heard_at
             await asyncio.sleep(0.02)

@@ -20,7 +20,7 @@ from ..protocol.cluster import VERSION, Message, Note, Order, Report
 from ..protocol.events import encode
 
 MAX_FRAME_BYTES = 4 * 2**20
-MAX_FIRST_FRAME_BYTES = 16 * 1024  # until then the peer has proved nothing
+MAX_FIRST_FRAME_BYTES = 16 * 1024  # the peer is not authenticated until it has arrived
 MAX_UNSENT_BYTES = 4 * MAX_FRAME_BYTES
 
 _MAGIC = b"hpdlink\n"

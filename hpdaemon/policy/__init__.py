@@ -1,1 +1,1 @@
-"""Decisions: restart, blame and membership. No I/O and no clock; each says why."""
+"""Decisions: restart, blame and membership. They do no I/O, read no clock, and give their reasons."""

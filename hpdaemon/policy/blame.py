@@ -32,22 +32,22 @@ _OUT_OF_MEMORY = re.compile(
 
 @dataclass(frozen=True)
 class Ending:
-    """How one rank ended, or began to. Times are on its node's monotonic clock."""
+    """How one rank failed or exited, which it may still be doing. Times are on its node's monotonic clock."""
 
     rank: int
     code: int | None  # negative for a signal; None while it lives
     at: float  # when its script ended, or else its process
-    own_code: int | None = None  # what its script ended with
+    own_code: int | None = None  # the exit code that its script asked for
     errors: Sequence[str] = ()  # the uncaught exception and those behind it, newest first
     traceback: str = ""
     signalled_at: float | None = None  # when we began to stop it
     our_signals: frozenset[int] = frozenset()
     blocked_s: float = 0.0  # for how long it had waited in a call of a device's backend
-    group_timeout_s: float = inf  # the shortest
+    group_timeout_s: float = inf  # the shortest of its process groups'
 
 
 def exit_status(code: int) -> int:
-    """As a shell reports it."""
+    """As a shell reports it: 128 plus the number of a signal."""
     return 128 - code if code < 0 else code
 
 
@@ -59,7 +59,7 @@ def signal_name(number: int) -> str:
 
 
 def certainty(ending: Ending) -> Certainty | None:
-    """How likely this ending is a root cause. None if it is no failure of its own."""
+    """How likely this ending is a root cause. None if the rank succeeded, or we stopped it."""
     after_our_signal = ending.signalled_at is not None and ending.at >= ending.signalled_at
     if ending.code == 0:
         return None

@@ -1,4 +1,4 @@
-"""Tell the culprits of a hang from its victims. A rank that waits is only named for a fault in its calls."""
+"""Tell the culprits of a hang from its victims. A waiting rank is blamed only for a wrong call."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -39,7 +39,7 @@ class Diagnosis:
         return self.findings[0].kind == "undetermined"
 
     def seconded(self, finding: Finding) -> "Diagnosis":
-        """With what another source has found, which counts only where the ranks' own word does not decide."""
+        """Use a finding from another source, but only if the ranks' statuses name no culprit."""
         return replace(self, findings=(finding,)) if self.undetermined and finding.culprits else self
 
 
@@ -49,7 +49,7 @@ def diagnose(statuses: Collection[RankStatus], world_size: int, usual_s: float) 
     missing = tuple(rank for rank in range(world_size) if rank not in ranks)
     idle = [rank.idle_s for rank in ranks.values() if rank.exit_code is None] or [0.0]
     stalled = min(idle) >= usual_s
-    # Ranks that still move answered at different moments, and their short waits prove nothing.
+    # Ranks that still make steps answered at different moments, so their short waits prove nothing.
     long_s = 0.0 if stalled else max(usual_s, max(idle) / 2)
     waits = [w for w in waiting.find_waits(ranks) if any(ranks[r].idle_s >= long_s for r in w.waiters)]
     findings = [
@@ -72,13 +72,13 @@ def _is_broken(rank: RankStatus) -> bool:
 
 
 def _broken(ranks: RankStatuses, waits: list[Wait]) -> Iterator[Finding]:
-    """Stopped, or failed and not gone: at fault whether or not anybody waits yet."""
+    """Ranks that are stopped, or have failed without exiting. They are at fault even if nobody waits yet."""
     broken = [rank for rank in ranks.values() if _is_broken(rank)]
     yield from _grouped_findings(broken, waits, lambda rank: "failed" if rank.error else "stopped")
 
 
 def _absent(ranks: RankStatuses, waits: list[Wait]) -> Iterator[Finding]:
-    """Needed by others, and not waiting for anybody themselves."""
+    """Ranks that others wait for, and that wait for nobody themselves."""
     needed = (ranks[rank] for rank in sorted({rank for wait in waits for rank in wait.needs}))
     absent = [rank for rank in needed if not (waiting.is_blocked(rank) or rank.echo or _is_broken(rank))]
     yield from _grouped_findings(
@@ -93,7 +93,7 @@ def _kind(rank: RankStatus) -> str:
 def _grouped_findings(
     culprits: list[RankStatus], waits: list[Wait], kind: Callable[[RankStatus], str]
 ) -> Iterator[Finding]:
-    """One finding for all the culprits that do the same."""
+    """One finding for all the culprits that have the same description."""
     sets: dict[tuple[str, str], list[int]] = {}
     for rank in culprits:
         sets.setdefault((kind(rank), describe(rank)), []).append(rank.rank)
@@ -172,7 +172,7 @@ def _cycle(
         for rank in cycle[:4]
     ]
     sentence = f"Deadlock of {names(cycle)}: {', '.join(links)}{', and so on' * (len(cycle) > 4)}."
-    # In any other cycle, one rank has most likely gone astray and the rest are its victims.
+    # In any other cycle, most likely one rank made a wrong call and the rest are its victims.
     blocking = [each for rank in cycle for each in waiting.blocking_calls(ranks[rank])]
     if all(call.op in TRANSFERS and not waiting.is_only_queued(group, call) for group, call in blocking):
         return Finding("deadlock", tuple(sorted(cycle)), sentence, cycle)
@@ -185,7 +185,7 @@ def _not_stalled(ranks: RankStatuses) -> Finding:
 
 
 def _from_stacks(ranks: RankStatuses, waits: list[Wait], missing: tuple[int, ...]) -> Finding:
-    """No record of a call points at anybody."""
+    """For when the recorded calls name no culprit."""
     if missing:
         return _undetermined(f"The daemon of {names(missing)} did not answer")
     blocked = [rank for rank in ranks.values() if waiting.is_blocked(rank)]
@@ -233,7 +233,7 @@ def _from_stacks(ranks: RankStatuses, waits: list[Wait], missing: tuple[int, ...
 
 
 def _is_outside_any_call(rank: RankStatus) -> bool:
-    """Whether it is sure not to be in a call of its own that is not recorded."""
+    """Whether the rank is certainly not blocked in a call that the flight recorder misses."""
     return rank.answered and not rank.may_wait and all(group.backend == "gloo" for group in rank.groups)
 
 

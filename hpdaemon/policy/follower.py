@@ -13,7 +13,7 @@ class Move(Enum):
 
 
 def is_stale(order: Order, last: Order | None) -> bool:
-    """Whether the same lead has since said something else."""
+    """Whether a later order of the same run has already arrived."""
     if last is None or last.record.run != order.record.run:
         return False
     return (order.record.generation, order.phase) < (last.record.generation, last.phase)

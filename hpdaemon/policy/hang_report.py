@@ -1,4 +1,4 @@
-"""Put into words where ranks stand. Ranks that stand alike are told of once."""
+"""Describe where each rank is. Ranks with the same stack are described once."""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -67,7 +67,7 @@ def _describe(rank: RankStatus) -> str:
 
 
 def group_by_stack(ranks: waiting.RankStatuses, culprits: Collection[int]) -> list[list[RankStatus]]:
-    """The ranks with equal stacks: culprits first, then the smallest sets, which tell the most."""
+    """The ranks with equal stacks: culprits first, then the smallest sets, which are the most unusual."""
     groups: dict[object, list[RankStatus]] = {}
     blamed = set(culprits)
     for rank in ranks.values():

@@ -28,7 +28,7 @@ def root_cause(
         if suspected is not None and best.evidence.get("timed_out"):  # and NCCL's watchdog aborted it
             evidence = {**suspected.evidence, "aborted": best.evidence}
             return replace(suspected, summary=f"{suspected.summary} {best.summary}", evidence=evidence)
-        if len(succeeded) == 1:  # with several, it may as well be the others who made a call too many
+        if len(succeeded) == 1:  # if several exited with 0, the others may have made one call too many
             return left_early(_ranks(assignments[succeeded[0]]), best)
         return replace(best, summary=f"{best.summary} Which rank is at fault cannot be told.")
     ranks = [rank for node in lost for rank in _ranks(assignments[node])]

@@ -23,7 +23,7 @@ class MembershipRules:
 
 
 def rank_order(lead: str, candidates: Iterable[Report], generation: int) -> list[Report]:
-    """The lead; then given node ranks; then survivors in their old order; then spares as they came."""
+    """The lead; then given node ranks; then survivors in their old order; then spares by arrival."""
 
     def sort_key(report: Report) -> tuple[bool, bool, int]:
         position = report.given_position
@@ -79,7 +79,7 @@ def takeover_delay(roster: Roster, node: str, *, deposed: bool, node_timeout_s: 
         return 0.0
     if node not in roster.members:
         return None
-    if deposed:  # two sides of a partition would otherwise take it from each other for ever
+    if deposed:  # or two sides of a partition would take the roster from each other for ever
         return 3 * node_timeout_s
     if roster.lead == node:
         return 0.0

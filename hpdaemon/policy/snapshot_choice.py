@@ -10,7 +10,7 @@ Snapshots = Mapping[Key, Collection[str]]
 
 
 def is_suspect(key: Key, verified: Collection[str], taints: Iterable[Taint]) -> bool:
-    """One check's pass says nothing of the faults that only another finds, so the finder must have passed."""
+    """A snapshot from before a fault is cleared only by a pass of the same check that found the fault."""
     return any(
         key.restore_id <= taint.restore_id
         and not (verified if taint.check == "any" else taint.check in verified)
@@ -36,7 +36,7 @@ def to_keep(copies: Snapshots, taints: Collection[Taint], keep: int) -> set[Key]
 
 
 def in_common(ranks: Sequence[Snapshots]) -> dict[Key, set[str]]:
-    """A snapshot is whole if every rank has it, and verified by the checks that every rank has passed."""
+    """The snapshots that every rank has, each with the checks that every rank has passed."""
     whole = (key for key in ranks[0] if all(key in held for held in ranks))
     return {key: set.intersection(*(set(held[key]) for held in ranks)) for key in whole}
 

@@ -1,6 +1,6 @@
-"""When a job that makes no progress is looked into, warned about, and ended.
+"""When a job that makes no progress is diagnosed, warned about, and ended.
 
-`beat` takes the job's progress and may ask for a diagnosis. `examined` takes its gist, and decides.
+`beat` takes the job's progress and may ask for a diagnosis. `examined` takes its summary, and decides.
 """
 
 from collections import deque
@@ -13,11 +13,11 @@ from typing import NamedTuple
 from ..protocol.progress import Progress
 
 STARTUP_TIMEOUT_S = 1800.0
-# Before the first step there is no rhythm to go by.
+# Before the first step there is no step time to compare with.
 STARTUP_WARNING_S = 300.0
-# With `auto`, for a rank whose script has failed to run its exit handlers.
+# With `auto`, how long a rank whose script has failed may take to exit.
 FAILED_TIMEOUT_S = 60.0
-# A stall is suspect after this many mean steps, and this many times a recent pause that ended well.
+# A stall is suspect after this many mean steps, and this many times the longest recent pause.
 SUSPECT_STEPS = 10
 SUSPECT_PAUSES = 2
 EXAMINE_AHEAD_S = 5.0
@@ -36,7 +36,7 @@ class StallRules:
         return min(self.warn_after_s, (self.timeout_s or inf) / 2)
 
     def is_calm(self, progress: Progress, longest_idle_s: float) -> bool:
-        """Whether nothing can come of a node's progress, so that the lead need not hear it at once."""
+        """Whether a node's progress cannot lead to a decision, so that it need not be sent at once."""
         return not progress.failed and longest_idle_s < min(
             self.floor_s / 2, (progress.group_timeout_s or inf) / 4
         )
@@ -141,9 +141,7 @@ class Stalls:
             self.warning_s(progress), self.limit_s(progress)
         ):
             return NOTHING
-        if (
-            found.finishing and progress.idle_s < self._rules.warn_after_s
-        ):  # an interpreter takes a while to end
+        if found.finishing and progress.idle_s < self._rules.warn_after_s:  # Python takes a while to exit
             self._retry_at = now + EXAMINE_AGAIN_S
             return NOTHING
         if not progress.seen and not progress.failed:
@@ -157,7 +155,7 @@ class Stalls:
         return Decision(self._reported, stalled)
 
     def limit_s(self, progress: Progress) -> float:
-        """The stall that ends the generation."""
+        """The length of a stall that ends the generation."""
         timeout_s, startup_s = self._rules.timeout_s, self._rules.startup_timeout_s
         if progress.failed:
             limit_s = timeout_s or FAILED_TIMEOUT_S
@@ -172,7 +170,7 @@ class Stalls:
         return max(limit_s, progress.allowed_s)
 
     def warning_s(self, progress: Progress) -> float:
-        """The stall that is reported."""
+        """The length of a stall that is reported."""
         rules = self._rules
         if progress.failed:
             usual_s = 0.0
@@ -185,7 +183,7 @@ class Stalls:
         return max(self._rules.floor_s, usual_s, progress.allowed_s)
 
     def usual_s(self, progress: Progress) -> float:
-        """How long a rank may wait for another before a diagnosis makes anything of it."""
+        """How long a rank may wait for another before a diagnosis counts the wait."""
         usual_s = self.warning_s(progress) if progress.stepped else self._rules.floor_s
         return min(usual_s, self.limit_s(progress), (progress.group_timeout_s or inf) / 3)
 
@@ -196,7 +194,7 @@ class Stalls:
     def _plan_next_diagnosis(
         self, progress: Progress, found: DiagnosisSummary, now: float, margin_s: float
     ) -> None:
-        # A rank that is not blocked now has a whole timeout before it.
+        # A rank that is not blocked yet has the whole group timeout left.
         ahead_s = _examine_ahead_s(progress)
         soonest_s = min(found.first_timeout_s, progress.group_timeout_s or inf)
         if soonest_s > ahead_s:

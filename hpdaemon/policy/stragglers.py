@@ -1,6 +1,6 @@
 """Find the rank that holds the others back. All ranks' steps take as long, so compare their own work.
 
-A rank is named soon if every timed step of its is slower than its peers' are. If work varies too much for
+A rank is reported soon if all its timed steps are slower than its peers'. If work varies too much for
 that, or the rank is short of a CPU, it takes a long run of steps.
 """
 
@@ -14,14 +14,14 @@ from ..protocol.progress import TIMED_STEPS, WINDOW_STEPS, timed_steps_of
 from .membership import spans
 
 SLOWER = 1.15
-# Less than this is within what the scheduler does to a step, or is not worth anyone's time.
+# Smaller differences are scheduling noise, or cost too little to report.
 LEAST_EXCESS_S = 0.001
 LEAST_COST = 0.05
 WINDOWS_IN_A_ROW = 3
 LONG_RUN_WINDOWS = 30
 LONG_RUN_S = 60.0
 STANDARD_ERRORS = 6
-# A rank that has been named must keep up for this long before it is named again.
+# A rank that has been reported must keep up for this long before it is reported again.
 REPORT_AGAIN_AFTER_S = 600.0
 _OPEN_WINDOWS = 64
 
@@ -104,7 +104,7 @@ class Race:
         self._reported: dict[int, float] = {}  # for how long each has kept up since
 
     def add(self, window: int, samples: Mapping[int, Sample]) -> dict[str, Any] | None:
-        """One node's ranks. Returns the `straggler` event's fields, if there is news."""
+        """One node's ranks. Returns the `straggler` event's fields, if a new rank is slow."""
         ranks = self._open.setdefault(window, {})
         ranks.update(samples)
         if len(self._open) > _OPEN_WINDOWS:

@@ -20,9 +20,9 @@ class Wait:
     group: Group
     call: Call
     waiters: list[int] = field(default_factory=list)
-    #: The ranks that it is known to need. Empty if that cannot be told, or if all have come.
+    #: The ranks that it is known to need. Empty if that cannot be told, or if all have entered it.
     needs: frozenset[int] = frozenset()
-    #: The members that have come, by the signature of what they called.
+    #: The members that have entered it, by the signature of what they called.
     sides: dict[str, dict[int, Call]] = field(default_factory=dict)
 
     @property
@@ -33,7 +33,7 @@ class Wait:
 def blocking_calls(rank: RankStatus) -> Iterator[tuple[Group, Call]]:
     """In each group, the first collective that has not ended, and each such send and recv."""
     for group in rank.groups:
-        # A device's stream may block its rank anywhere. A call of gloo's may just have been left to run.
+        # A call on a device may block its rank anywhere. A pending gloo call may just be asynchronous.
         if group.backend != "gloo" or rank.may_wait or rank.blocked_in:
             pending = [call for call in group.calls if call.pending]
             first = [call for call in pending if call.number is not None][:1]
@@ -87,7 +87,7 @@ def deadlocked(waits: Collection[Wait]) -> dict[int, int]:
 
 
 def cycles(following: Mapping[int, int]) -> list[tuple[int, ...]]:
-    """Each from its lowest rank on."""
+    """Each cycle starts at its lowest rank."""
     found = []
     visited: set[int] = set()
     for rank in sorted(following):
@@ -111,7 +111,7 @@ def timeouts(ranks: RankStatuses) -> tuple[float, float]:
             if call.timeout_s:
                 # The idle time leaves out a suspension, and does not move with the wall clock.
                 age_s = rank.idle_s if call.age_s is None else min(call.age_s, rank.idle_s + _IDLE_LAG_S)
-                # In gloo, each rank that arrives may renew the others' patience.
+                # In gloo, each rank that arrives may restart the others' timeout.
                 shared = group.backend == "gloo" and call.number is not None
                 key = *_identity(group), call.number, None if shared else rank.rank
                 left[key].append(call.timeout_s - age_s)
@@ -190,13 +190,13 @@ def _find_who_has_entered(wait: Wait, number: int, ranks: RankStatuses) -> None:
 
 
 def _by_elimination(silent: list[int], group: Group, ranks: RankStatuses) -> frozenset[int]:
-    """Everybody else has come. Of several ranks that cannot say whether they have, some may be victims."""
+    """All but the `silent` ranks have entered the call. If several are silent, some may be victims."""
     if any(member not in ranks for member in silent):
         return frozenset()
     known = [ranks[member] for member in silent if not ranks[member].echo]
     if stopped := [rank.rank for rank in known if rank.condition is Condition.STOPPED]:
         return frozenset(stopped)
-    # Gloo lets go of the GIL while it waits; a device's driver may not.
+    # Gloo releases the GIL while it waits; a device's driver may not.
     busy = group.backend == "gloo" and all(rank.condition is Condition.HOLDS_GIL for rank in known)
     sure = len(silent) == 1 or busy or all(map(is_done, known))
     return frozenset(rank.rank for rank in known if sure)

@@ -40,7 +40,7 @@ class Certainty(IntEnum):
     ORIGINAL = 1  # an exception or signal that a peer's failure does not cause
     BARE = 2  # an exit code and nothing else
     CIRCUMSTANTIAL = 3  # a rank left without an error while others needed it
-    ECHO = 4  # a communication error: somebody else failed
+    ECHO = 4  # a communication error, which follows from another rank's failure
 
 
 @dataclass(frozen=True)
@@ -68,12 +68,13 @@ class JobRecord(Stored):
 
     @property
     def age(self) -> tuple[int, bool]:
+        """Of two records of a run, the later one has the greater age."""
         return self.generation, self.handled
 
 
 class Activity(StrEnum):
     PREPARING = "preparing"  # no ranks, and not yet able to start any
-    READY = "ready"  # no ranks, nor anything that they started
+    READY = "ready"  # no ranks are left, nor any process that they started
     RUNNING = "running"
     STOPPING = "stopping"
 
@@ -96,14 +97,14 @@ class Report(Stored):
     """From a node to the lead."""
 
     node: str  # the same after a restart of its daemon
-    incarnation: str  # not the same
+    incarnation: str  # new whenever a daemon starts without the saved state of the one before
     name: str
     ranks: int
-    given_position: int | None = None
-    serial: int = 0
+    given_position: int | None = None  # --node-rank
+    serial: int = 0  # rises with each report of an incarnation
     record: JobRecord = JobRecord()
     activity: Activity = Activity.PREPARING
-    ran: int = -1  # the last generation whose ranks this incarnation started; the rest is about that one
+    ran: int = -1  # the last generation that this incarnation started, which the fields below are about
     position: int | None = None
     succeeded: bool = False
     fault: Fault | None = None

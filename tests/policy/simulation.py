@@ -86,8 +86,12 @@ class Node:
         self.end_daemon()
         self.world.kills += 1
         pid = self.pid
-        self.world.after(LEASE_S, lambda: self.up or self.pid != pid or self.crash())
+        self.world.after(LEASE_S, lambda: self.pid == pid and self.lease_ends())
         self.world.after(away_s, lambda: self.up or self.boot())
+
+    def lease_ends(self):
+        self.world.ended_leases += 1
+        self.crash()
 
     def kill_soon(self, away_s):
         """In the middle of its work: a few steps after it next saves a change."""
@@ -156,6 +160,8 @@ class Node:
         last, self.order = self.order, order
         self.report, move = follow(self.report, order)
         if move is Move.START:
+            if self.ranks:
+                raise SplitBrain(f"node {self.name} starts ranks beside those of {self.ranks}")
             self.save_report()
             self.ranks = (order.store_port, order.record.run, order.record.generation, order.record.nodes)
             self.rank, self.moved_at = order.assignment.first_rank, self.world.now
@@ -330,7 +336,7 @@ class World:
         )
         self.now, self.queue, self.counter = 0.0, [], itertools.count(1)
         self.roster, self.revision, self.etcd_up, self.faulty = Roster(), 0, True, True
-        self.stepped, self.kills = {}, 0
+        self.stepped, self.kills, self.ended_leases = {}, 0, 0
         self.nodes = [Node(self, str(index)) for index in range(count)]
         for node in self.nodes:
             self.after(self.random.uniform(0, TICK_S), self.tick, node)
@@ -487,3 +493,17 @@ def play_crashes(seed, *, crashes=4, **options):
         if found != expected:
             raise Misreported(f"expected {expected}, found {found}")
     return world
+
+
+def play_late_crash(seed, **options):
+    """Crash a rank while one daemon is away for up to the lease. Returns that rank and the incidents."""
+    world = World(seed, **options)
+    world.settle()
+    known = len(world.incidents)
+    world.pick_daemon().kill(world.random.uniform(0, 0.99 * LEASE_S))
+    victim = world.random.choice([node for node in world.nodes if node.ranks])
+    rank = victim.rank
+    victim.crash_rank()
+    world.run(LEASE_S)
+    world.settle()
+    return rank, world.incidents[known:]

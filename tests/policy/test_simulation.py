@@ -3,7 +3,16 @@ from dataclasses import replace
 import pytest
 
 from hpdaemon.policy.lead import Lead, Save
-from tests.policy.simulation import Disturbed, Misreported, SplitBrain, play, play_crashes, play_kills
+from tests.policy.simulation import (
+    Disturbed,
+    Misreported,
+    Node,
+    SplitBrain,
+    play,
+    play_crashes,
+    play_kills,
+    play_late_crash,
+)
 
 both_forms = pytest.mark.parametrize("etcd", [False, True], ids=["static", "etcd"])
 
@@ -26,6 +35,7 @@ def test_there_is_no_split_brain_and_the_job_resumes_once_the_faults_stop(etcd, 
     assert sum(len(world.stepped) for world in worlds) > 2 * len(worlds)
     assert {incident["cause"] for world in worlds for incident in world.incidents} == {"crash", "node_lost"}
     assert all(bool(world.kills) == kills for world in worlds)
+    assert any(world.ended_leases for world in worlds) == kills
 
 
 @both_forms
@@ -38,9 +48,27 @@ def test_a_crash_while_daemons_are_away_is_one_incident_that_names_the_rank(etcd
     assert sum(play_crashes(seed, etcd=etcd).kills for seed in range(10)) > 40
 
 
+def test_a_crash_on_a_node_whose_daemon_outstays_the_node_timeout_is_one_incident_for_the_lost_node():
+    causes = set()
+    for seed in range(30):
+        rank, (incident,) = play_late_crash(seed, etcd=False)
+        assert incident["culprits"] == [rank]
+        causes.add(incident["cause"])
+    assert causes == {"crash", "node_lost"}
+
+
 def test_the_simulation_finds_the_split_brain_of_letting_any_node_take_over():
     with pytest.raises(SplitBrain):
         search(SplitBrain, play, etcd=True, takeover_delay=lambda roster, node, **_: 1.0)
+
+
+def test_the_simulation_finds_the_split_brain_of_a_keeper_that_forgets_before_it_ends_the_ranks(monkeypatch):
+    def forget(node):
+        node.saved_report = node.saved_lead = None
+
+    monkeypatch.setattr(Node, "lease_ends", forget)
+    with pytest.raises(SplitBrain):
+        search(SplitBrain, play, etcd=False)
 
 
 class SavesNothing(Lead):

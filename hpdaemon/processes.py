@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import mmap
 import os
 import signal
 from collections import defaultdict
@@ -10,6 +11,7 @@ from collections.abc import Iterable, Iterator
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _MFD_CLOEXEC = 1
+_FREE_UNIT = 256 * 1024
 
 
 def _prctl(option: int, value: int) -> None:
@@ -24,6 +26,18 @@ def memory_file(name: str) -> int:
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return descriptor
+
+
+def free_memory(descriptor: int, start: int, end: int) -> int:
+    """Free a memory file's pages from `start` up to about `end`. Returns the `start` for the next call."""
+    end -= end % _FREE_UNIT
+    if end <= start:
+        return start
+    # With no descriptor to spare it is tried again. If the file is shorter, nothing is left to free.
+    with contextlib.suppress(OSError, ValueError), mmap.mmap(descriptor, end - start, offset=start) as pages:
+        pages.madvise(mmap.MADV_REMOVE)
+        return end
+    return start
 
 
 def adopt_orphans() -> None:

@@ -15,8 +15,10 @@ import paho.mqtt.client as paho
 
 from hpdaemon import settings
 from hpdaemon.aggregator.client import Client
+from hpdaemon.keeper.interface import Keeper
 from hpdaemon.protocol.events import encode, timestamp
 from hpdaemon.settings.fields import Address
+from hpdaemon.telemetry.journal import Journal, Stamped
 from hpdaemon.telemetry.publisher import Publisher
 from tests.support import HPDAEMON, free_port, program, wait_for
 
@@ -144,16 +146,18 @@ def event(name, *, at=None, level="info", job="job", node="node", generation=0, 
 class Node:
     """A Publisher with as much of a daemon around it as it needs."""
 
-    def __init__(self, folder, mqtt_url, node="node", **given):
+    def __init__(self, folder, mqtt_url, node="node", keeper=None, **given):
         self.name = node
         self.notices = []
         self.status = {"state": "idle", "job": None, "generation": None, "jobs": [], "quarantine": None}
         loaded = settings.load(environment(state_dir=folder, mqtt_url=mqtt_url, node=node, **given))
-        self.publisher = Publisher(loaded, lambda: self.status, self._notice)
+        self.journal = Journal(keeper or Keeper(), log=False, spool=True)
+        self.publisher = Publisher(loaded, lambda: self.status, self._notice, self.journal)
 
     def emit(self, name, **fields):
         made = event(name, **{"node": self.name} | fields)
-        self.publisher.publish(made, encode(made))
+        stamped = Stamped(made, [encode(made)])
+        self.publisher.publish_all([stamped], self.journal.append(stamped.data))
 
     def told(self, name):
         return [fields for said, fields in self.notices if said == name]

@@ -1,22 +1,44 @@
-"""Stamp each event with the contract's fields, and hand it to the log and the broker."""
+"""Stamp each event with the envelope, mask secrets, and hand it to the journal, the log and the publisher."""
 
+from __future__ import annotations
+
+import contextlib
+import json
 import time
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
+from ..keeper.interface import Keeper
 from ..protocol.catalog import declaration
 from ..protocol.events import ENVELOPE, MAX_EVENT_BYTES, VERSION, Event, encode, plain, timestamp
 from ..settings import Settings
 from ..settings.fields import MASK
+from ..telemetry.journal import Journal, Mark, Stamped
 from ..telemetry.log import EventLog
+
+if TYPE_CHECKING:
+    from ..telemetry.publisher import Publisher
+
+#: The texts that `metrics_line.LINE` finds: seconds, microseconds, step, and the values without their braces.
+PlainMetrics = tuple[str, str, str, str]
 
 
 class Events:
-    def __init__(self, settings: Settings) -> None:
-        self.log = EventLog(settings)
-        self.publish: Callable[[Event, str], None] | None = None
+    def __init__(self, settings: Settings, keeper: Keeper) -> None:
+        self.journal = Journal(
+            keeper, log=settings.event_log is not None, spool=settings.mqtt_url is not None
+        )
+        self.log = EventLog(settings, self.journal)
+        #: Set it as soon as it is made: it takes what came before from the journal.
+        self.publisher: Publisher | None = None
         self._node = settings.node
         self._secrets = [(secret, encode(secret)[1:-1]) for secret in settings.all_secrets()]
+        self._batch: list[Stamped] | None = None
+
+    @property
+    def congested(self) -> bool:
+        """Whether a sink is behind, so that ranks' routine events should wait where they are."""
+        return self.log.congested or (self.publisher is not None and self.publisher.congested)
 
     def emit(
         self,
@@ -55,10 +77,55 @@ class Events:
                 }
                 event |= {key: _masked(value, secret) for key, value in own.items()}
                 line = encode(event)
-        self.log.write(event, line, shown=shown and declared.shown)
-        if self.publish is not None:
-            self.publish(event, line)
+        self._add(Stamped(event, [line], shown and declared.shown))
         return event
+
+    def emit_metrics(self, reports: list[PlainMetrics], job: str, generation: int, rank: int) -> None:
+        """The same as a call of `emit` for each report, at a tenth of the cost."""
+        where = {"job": job, "node": self._node, "generation": generation, "rank": rank}
+        middle = f'+00:00",{encode({"event": "metrics", "level": "info"} | where)[1:-1]},"step":'
+        seconds = {report[0] for report in reports}
+        heads = {second: f'{{"v":{VERSION},"ts":"{timestamp(int(second))[:20]}' for second in seconds}
+        lines = [
+            f'{heads[second]}{micros}{middle}{step},"values":{{{values}}}}}'
+            for second, micros, step, values in reports
+        ]
+        all_values = ",".join([report[3] for report in reports])
+        if any(spelling in all_values for _, spelling in self._secrets):
+            for second, micros, step, values in reports:
+                fields, at = {"values": json.loads(f"{{{values}}}")}, float(f"{second}.{micros}")
+                self.emit(
+                    "metrics", None, fields, job=job, generation=generation, rank=rank, step=int(step), at=at
+                )
+        else:
+            last = json.loads(lines[-1]) | {"values": json.loads(f"{{{all_values}}}")}
+            self._add(Stamped(last, lines, declaration("metrics").shown))
+
+    @contextlib.contextmanager
+    def batch(self, mark: Mark) -> Iterator[None]:
+        """Record the events that are emitted inside, and the mark, in one step at the end."""
+        outer, batch = self._batch, list[Stamped]()
+        self._batch = batch
+        if outer:  # a watcher has made the inbox read on, and what came first is stored first
+            self._store(outer[:], None)
+            outer.clear()
+        try:
+            yield
+        finally:
+            self._batch = outer
+            self._store(batch, mark)
+
+    def _add(self, stamped: Stamped) -> None:
+        if self._batch is None:
+            self._store([stamped], None)
+        else:
+            self._batch.append(stamped)
+
+    def _store(self, batch: list[Stamped], mark: Mark | None) -> None:
+        position = self.journal.append(b"".join([stamped.data for stamped in batch]), mark)
+        self.log.write_all(batch, position)
+        if self.publisher is not None:
+            self.publisher.publish_all(batch, position)
 
 
 def _shrunk(event: Event) -> Event:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import signal
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,7 @@ from ..policy.blame import exit_status, signal_name
 from ..policy.lead import SETTLE_S
 from ..protocol import rank as shared
 from ..protocol.cluster import Activity, Certainty, Fault, Order
-from . import rank_events
+from .rank_events import RankEvents
 
 if TYPE_CHECKING:
     from .job import Job
@@ -33,10 +34,11 @@ class Generation:
             store_host,
             order.store_port,
         )
-        self.ranks = Ranks(job.launcher, self._place, self._on_message, self._on_exit)
+        self.ranks = Ranks(
+            job.launcher, self._place, functools.partial(RankEvents, job, record.generation), self._on_exit
+        )
         self._declared: Fault | None = None
         self._settling: asyncio.TimerHandle | None = None
-        self._garbled: set[Rank] = set()
 
     async def run(self) -> None:
         job, place, ranks = self._job, self._place, self.ranks
@@ -105,35 +107,3 @@ class Generation:
         elif self._settling is None:  # the original may yet show, here or on another node
             self._settling = asyncio.get_running_loop().call_later(SETTLE_S, self.stop)
             self._report()
-
-    def _on_message(self, rank: Rank, message: dict[str, Any] | None) -> None:
-        job = self._job
-        if message is not None and (checked := rank_events.check(message)) is not None:
-            if checked.name == "feature_off":  # every rank of every generation finds the same
-                if (feature := str(checked.fields.get("feature"))) in job.features_off:
-                    return
-                job.features_off.add(feature)
-            event = job.node.events.emit(
-                checked.name,
-                checked.level,
-                checked.fields,
-                job=job.spec.name,
-                generation=self._place.generation,
-                rank=rank.rank,
-                step=checked.step,
-                at=checked.at,
-                shown=checked.shown,
-            )
-            if "logger" not in event:
-                for watcher in job.watchers:
-                    try:
-                        watcher.on_rank_event(event)
-                    except Exception as error:
-                        job.watcher_failed(watcher, error)
-        elif message is not None and type(count := message.get("dropped")) is int:
-            summary = f"Rank {rank.rank} logged faster than its events could be stored; {count} were dropped."
-            job.emit("events_dropped", "warning", rank=rank.rank, count=count, summary=summary)
-        elif rank not in self._garbled:
-            self._garbled.add(rank)
-            summary = f"Rank {rank.rank} sent something that is not an event. Such lines are skipped."
-            job.emit("rank_garbled", "warning", rank=rank.rank, summary=summary)

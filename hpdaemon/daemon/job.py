@@ -85,7 +85,8 @@ class Job:
             setup={"metrics_interval": settings.metrics_interval, "stress": settings.stress_options()},
             secrets=SECRETS,
             console=node.console,
-            congested=lambda: node.events.log.congested,
+            congested=lambda: node.events.congested,
+            keeper=node.keeper,
             on_cold=lambda why: self.emit(
                 "cold_start", "warning", reason=why, summary=f"Ranks start cold because {why}."
             ),

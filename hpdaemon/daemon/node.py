@@ -30,7 +30,7 @@ class Node:
         self.settings = settings
         self.mode = mode
         self.keeper = Keeper()
-        self.events = Events(settings)
+        self.events = Events(settings, self.keeper)
         self.console = Console(self.events.log, settings.node, tagged=mode == "serve")
         self.job: Job | None = None
         self.hardware = Hardware(self)

@@ -1,10 +1,24 @@
-"""Check what a rank sends before it becomes an event. A script cannot speak for the daemon."""
+"""Turn the lines that a rank sends into events. A script cannot send events in the daemon's name."""
 
+from __future__ import annotations
+
+import json
 import time
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ..protocol import metrics_line
 from ..protocol.catalog import RANK, declaration
-from ..protocol.events import LEVELS, shorten
+from ..protocol.events import LEVELS, MAX_EVENT_BYTES, shorten
+from ..protocol.rank import ReadPosition
+from ..telemetry.journal import Mark
+from .events import PlainMetrics
+
+if TYPE_CHECKING:
+    from ..launch.ranks import Rank
+    from .job import Job
+
+#: How far ahead of the daemon's clock an event's time may be.
+MAX_AHEAD_S = 86400
 
 
 class RankEvent(NamedTuple):
@@ -16,12 +30,27 @@ class RankEvent(NamedTuple):
     shown: bool
 
 
-def check(message: dict[str, Any]) -> RankEvent | None:
+class Dropped(NamedTuple):
+    """From a process that uses the socket: so many of its events did not fit its backlog."""
+
+    events: int
+
+
+def parse(line: str) -> RankEvent | Dropped | None:
+    """None for a line that a rank may not send."""
+    try:
+        message = json.loads(line) if len(line) <= MAX_EVENT_BYTES else None
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(message, dict):
+        return None
+    if "event" not in message and type(count := message.get("dropped")) is int:
+        return Dropped(count)
     name, level, fields = message.get("event"), message.get("level"), message.get("fields")
     step, at, logger = message.get("step"), message.get("at"), message.get("logger")
     if not (type(name) is str and level in LEVELS and type(fields) is dict and type(step) is int):
         return None
-    if not (type(at) is float and 0 < at < time.time() + 86400 and 0 <= step < 2**63):
+    if not (type(at) is float and 0 < at < time.time() + MAX_AHEAD_S and 0 <= step < 2**63):
         return None
     declared = declaration(name)
     if logger is not None:
@@ -36,3 +65,77 @@ def check(message: dict[str, Any]) -> RankEvent | None:
     ):
         return None
     return RankEvent(name, str(level), fields, step, at, message.get("shown") is not False)
+
+
+class RankEvents:
+    """The inbox's receiver for one rank of one generation.
+
+    Watchers see an event before it is recorded as read, so after a SIGKILL they may see it twice, but never
+    miss it. They do not see metrics whose values are all plain finite numbers.
+    """
+
+    def __init__(self, job: Job, generation: int, rank: Rank) -> None:
+        self._job = job
+        self._events = job.node.events
+        self._generation = generation
+        self._rank = rank
+        self._garbled = False
+
+    def stored_position(self) -> ReadPosition:
+        return self._events.journal.read_position(self._rank.local_rank, self._rank.page_path)
+
+    def receive(self, lines: bytes, dropped: int, position: ReadPosition) -> None:
+        latest = f"{int(time.time()) + MAX_AHEAD_S:010}"
+        plain: list[PlainMetrics] = []
+        with self._events.batch(Mark(self._rank.local_rank, self._rank.page_path, position)):
+            for match in metrics_line.LINE.findall(lines.decode(errors="replace")):
+                if "" < match[0] < latest:
+                    plain.append(match[:4])
+                    continue
+                self._emit_plain(plain)
+                plain = []
+                self._handle(parse(match[4]))
+            self._emit_plain(plain)
+            if dropped:
+                self._handle(Dropped(dropped))
+
+    def _emit_plain(self, plain: list[PlainMetrics]) -> None:
+        if plain:
+            self._events.emit_metrics(plain, self._job.spec.name, self._generation, self._rank.rank)
+
+    def _handle(self, message: RankEvent | Dropped | None) -> None:
+        job, rank = self._job, self._rank.rank
+        if isinstance(message, RankEvent):
+            self._emit(message)
+        elif message is not None:
+            count = message.events
+            summary = f"Rank {rank} logged faster than its events could be stored; {count} were dropped."
+            job.emit("events_dropped", rank=rank, count=count, summary=summary)
+        elif not self._garbled:
+            self._garbled = True
+            summary = f"Rank {rank} sent something that is not an event. Such lines are skipped."
+            job.emit("rank_garbled", rank=rank, summary=summary)
+
+    def _emit(self, message: RankEvent) -> None:
+        job = self._job
+        if message.name == "feature_off":  # every rank of every generation finds the same
+            if (feature := str(message.fields.get("feature"))) in job.features_off:
+                return
+            job.features_off.add(feature)
+        event = self._events.emit(
+            message.name,
+            message.level,
+            message.fields,
+            job=job.spec.name,
+            generation=self._generation,
+            rank=self._rank.rank,
+            step=message.step,
+            at=message.at,
+            shown=message.shown,
+        )
+        if "logger" not in event:
+            for watcher in job.watchers:
+                try:
+                    watcher.on_rank_event(event)
+                except Exception as error:
+                    job.watcher_failed(watcher, error)

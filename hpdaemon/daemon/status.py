@@ -91,9 +91,9 @@ class Status:
             if node.settings.mqtt_url is not None:
                 from ..telemetry.publisher import Publisher  # MQTT is a tenth of the daemon's memory
 
-                publisher = Publisher(node.settings, self._for_mqtt, self._notice)
+                publisher = Publisher(node.settings, self._for_mqtt, self._notice, node.events.journal)
+                node.events.publisher = publisher
                 self._publisher = await stack.enter_async_context(publisher)
-                node.events.publish = publisher.publish
                 node.on_change.append(self._publish_if_changed)
             stack.callback(asyncio.create_task(self._watch_neighbours()).cancel)
             stack.push_async_callback(self._ask_neighbours, "nudge")

@@ -1,137 +1,125 @@
-"""The socket on which ranks send their events. No rank can crowd out another, whatever it sends."""
+"""When the ranks' events are read. No rank can crowd out another, whatever it sends."""
 
 import asyncio
 import contextlib
-import json
-import socket
+import os
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
 
-from ..protocol.events import MAX_EVENT_BYTES
+from ..keeper.interface import Keeper
+from ..protocol.rank import MAX_BACKLOG_BYTES
+from .event_file import PREFIX, EventFile, Receiver
+from .event_socket import EventSocket
 
-READ_BYTES = 64 * 1024
-MAX_CONNECTIONS = 4096
-# A connection that trickles is read this often, and not watched. A write that wakes nobody costs a rank less,
-# and where ranks use every core, each time that the daemon wakes holds up a step.
-REST_S = 0.2
-
-#: Takes a message, or None for a line that is not one.
-Receiver = Callable[[dict[str, Any] | None], None]
-
-
-@dataclass(eq=False)
-class _Connection:
-    socket: socket.socket
-    receiver: Receiver | None = None
-    partial: bytes = b""
-    skipping: bool = False
+# Polling, because a write that wakes nobody costs a rank less. Where ranks use every core, all that the
+# daemon does holds up a step, so plain metrics are read in larger batches.
+POLL_S = 0.2
+POLLS_FOR_METRICS = 5
+#: The most that `drain` reads, apart from errors, since it blocks the event loop.
+DRAIN_BYTES = 2**20
+CONGESTION_TIMEOUT_S = 2.0
 
 
 class Inbox:
-    def __init__(self, path: str, congested: Callable[[], bool]) -> None:
-        self.path = path
-        #: By the name that a rank gives in its first line.
-        self.receivers: dict[str, Receiver] = {}
+    def __init__(self, keeper: Keeper, scratch: str, congested: Callable[[], bool]) -> None:
+        """While `congested`, only errors are read."""
+        #: The socket, for `SOCKET_VARIABLE`.
+        self.path = os.path.join(scratch, "events.sock")
+        self._keeper = keeper
         self._congested = congested
         self._loop = asyncio.get_running_loop()
-        self._connections: set[_Connection] = set()
-        self._resting: list[_Connection] = []
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(path)
-        self._listener.listen(1024)
-        self._listener.setblocking(False)
-        self._loop.add_reader(self._listener, self._accept)
+        self._files: dict[str, EventFile] = {}  # by the name of the rank's page
+        self._socket = EventSocket(self.path, self._has_room, self._append)
+        self._timer: asyncio.TimerHandle | None = None
+        self._polls = 0
 
-    def drain(self, receiver: Receiver | None = None) -> None:
-        """Take what a rank has sent, or all ranks, so that its last events precede the news of its end."""
-        self._accept()
-        for connection in list(self._connections):
-            if receiver is None or connection.receiver in (None, receiver):
-                for _ in range(64):  # more than a socket holds; a rank's child may never stop
-                    if not self._read(connection):
-                        break
+    def open(self, page_path: str, receiver: Receiver) -> None:
+        """Read a rank's events from where the last daemon stopped. The page must exist. May raise OSError."""
+        self._files[os.path.basename(page_path)] = EventFile(self._keeper, page_path, receiver)
+        if self._timer is None:
+            self._timer = self._loop.call_later(POLL_S, self._poll)
+
+    def drain(self, page_path: str) -> None:
+        """Read what a rank has sent, so that its last events precede the news of its end."""
+        self._read_socket()
+        if (file := self._files.get(os.path.basename(page_path))) is not None:
+            end = file.size
+            limit = min(end, file.position.lines + DRAIN_BYTES)
+            while file.read(limit):
+                pass
+            while file.read_errors(end):
+                pass
+
+    async def catch_up(self) -> None:
+        """Read a large backlog at the sinks' pace. Without this, `end_generation` reads it all at once."""
+        self._read_socket()
+        for file in list(self._files.values()):
+            end, deadline = file.size, self._loop.time() + CONGESTION_TIMEOUT_S
+            while file.position.lines < end:
+                if not self._congested():
+                    deadline = self._loop.time() + CONGESTION_TIMEOUT_S
+                elif self._loop.time() < deadline:
+                    await asyncio.sleep(0.01)
+                    continue
+                if not file.read(end):
+                    break
+                await asyncio.sleep(0)
 
     def end_generation(self) -> None:
-        self.drain()
-        for connection in list(self._connections):
-            self._drop(connection)
-        self.receivers.clear()
+        """Read all that is left, and free the files."""
+        self._read_socket()
+        for file in self._files.values():
+            with contextlib.suppress(OSError):
+                os.unlink(file.link)
+            end = file.size
+            while file.read(end):
+                pass
+            file.report_drops()
+        self._stop_reading()
+        for name in [name for name in self._keeper.held if name.startswith(PREFIX)]:
+            self._keeper.release(name)
+
+    def detach(self) -> None:
+        """Stop reading, and leave the files to the next daemon."""
+        self._read_socket()
+        self._stop_reading()
+        self._socket.close()
 
     def close(self) -> None:
         self.end_generation()
-        self._loop.remove_reader(self._listener)
-        self._listener.close()
+        self._socket.close()
 
-    def _accept(self) -> None:
-        with contextlib.suppress(OSError):
-            while True:
-                connection = _Connection(self._listener.accept()[0])
-                connection.socket.setblocking(False)
-                if len(self._connections) >= MAX_CONNECTIONS:
-                    connection.socket.close()  # the rank then logs to its stderr
-                    continue
-                self._connections.add(connection)
-                self._loop.add_reader(connection.socket, self._readable, connection)
+    def _poll(self, *, behind: bool = False) -> None:
+        self._timer = self._loop.call_later(POLL_S, self._poll)
+        self._polls += not behind
+        everything = not behind and self._polls % POLLS_FOR_METRICS == 0
+        self._socket.read()
+        behind = False
+        for file in self._files.values():
+            if not (everything or file.waiting):
+                continue
+            if self._congested():
+                file.read_errors(file.size)
+            elif file.read():
+                file.read_errors(file.size)
+                behind = True
+        if behind:
+            self._timer.cancel()
+            self._timer = self._loop.call_later(0, lambda: self._poll(behind=True))
 
-    def _readable(self, connection: _Connection) -> None:
-        if not self._congested() and self._read(connection) >= READ_BYTES // 4:
-            return
-        if connection in self._connections:
-            self._loop.remove_reader(connection.socket)
-            self._rest(connection)
+    def _read_socket(self) -> None:
+        self._socket.accept()
+        self._socket.read()
 
-    def _rest(self, connection: _Connection) -> None:
-        if not self._resting:
-            self._loop.call_later(REST_S, self._wake)
-        self._resting.append(connection)
+    def _stop_reading(self) -> None:
+        self._socket.disconnect_all()
+        self._files = {}
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = None
 
-    def _wake(self) -> None:
-        rested, self._resting = self._resting, []
-        for connection in rested:
-            if self._congested() or 0 < self._read(connection) < READ_BYTES // 4:
-                self._rest(connection)
-            elif connection in self._connections:
-                self._loop.add_reader(connection.socket, self._readable, connection)
+    def _has_room(self, name: str) -> bool:
+        file = self._files[name]
+        return file.size - file.position.lines < MAX_BACKLOG_BYTES
 
-    def _read(self, connection: _Connection) -> int:
-        if connection not in self._connections:
-            return 0
-        try:
-            data = connection.socket.recv(READ_BYTES)
-        except BlockingIOError:
-            return 0
-        except OSError:
-            data = b""
-        if not data:
-            self._drop(connection)
-            return 0
-        *lines, connection.partial = (connection.partial + data).split(b"\n")
-        if connection.skipping and lines:
-            connection.skipping, lines[0] = False, b""
-        if connection.skipping or len(connection.partial) > MAX_EVENT_BYTES:
-            connection.skipping, connection.partial = True, b""
-        for line in lines:
-            self._deliver(connection, _parse(line))
-        return len(data)
-
-    def _deliver(self, connection: _Connection, message: dict[str, Any] | None) -> None:
-        if connection.receiver is not None:
-            connection.receiver(message)
-        elif message is not None and str(message.get("hello")) in self.receivers:
-            connection.receiver = self.receivers[message["hello"]]
-        elif connection in self._connections:
-            self._drop(connection)
-
-    def _drop(self, connection: _Connection) -> None:
-        self._connections.remove(connection)
-        self._loop.remove_reader(connection.socket)
-        connection.socket.close()
-
-
-def _parse(line: bytes) -> dict[str, Any] | None:
-    try:
-        message = json.loads(line.decode(errors="replace")) if len(line) <= MAX_EVENT_BYTES else None
-    except (ValueError, RecursionError):
-        return None
-    return message if isinstance(message, dict) else None
+    def _append(self, name: str, lines: bytes) -> None:
+        self._files[name].append(lines)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from ..errors import CommandError
+from ..keeper.interface import Keeper
 from ..protocol import rank as shared
 from . import numa
 from .environment import job_environment
@@ -35,6 +36,7 @@ class Launcher:
         secrets: Collection[str],
         console: Console,
         congested: Callable[[], bool],
+        keeper: Keeper,
         on_cold: Callable[[str], None],
         held: Sequence[int] = (),
     ) -> None:
@@ -44,7 +46,7 @@ class Launcher:
         self.scratch = tempfile.mkdtemp(
             prefix="hpdaemon-", dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None
         )
-        self.inbox = Inbox(os.path.join(self.scratch, "events.sock"), congested)
+        self.inbox = Inbox(keeper, self.scratch, congested)
         self.output = Output(spec, console)
         self.environment = job_environment(spec, os.environ, secrets) | {
             shared.SOCKET_VARIABLE: self.inbox.path,

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import glob
 import math
 import os
@@ -10,7 +9,6 @@ import signal
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from ..policy import blame
 from ..policy.restart import PRESUMED_PROGRESS_S
@@ -19,6 +17,7 @@ from ..protocol import rank as shared
 from ..protocol.cluster import EXIT_FAILED, Certainty, Fault
 from .crash_report import CrashReport, OomCounter, read_crash_report
 from .environment import rank_argv, rank_environment
+from .event_file import Receiver
 from .forkserver_client import Parent, ParentLost
 from .launcher import Launcher
 from .spec import Placement
@@ -69,7 +68,7 @@ class Ranks:
         self,
         launcher: Launcher,
         place: Placement,
-        on_message: Callable[[Rank, dict[str, Any] | None], None],
+        receiver_for: Callable[[Rank], Receiver],
         on_exit: Callable[[Rank], None],
     ) -> None:
         self.place = place
@@ -83,13 +82,11 @@ class Ranks:
         self._parent_died = self._killed = False
         self._all_exited = asyncio.Event()
         self._timers: list[asyncio.TimerHandle] = []
-        self._receivers = {}
         for local_rank in range(launcher.spec.ranks):
             path = os.path.join(launcher.scratch, f"rank-{place.generation}-{local_rank}")
             rank = Rank(place.first_rank + local_rank, local_rank, path, shared.open_page(path, create=True))
             self.all.append(rank)
-            self._receivers[rank] = functools.partial(on_message, rank)
-            launcher.inbox.receivers[os.path.basename(path)] = self._receivers[rank]
+            launcher.inbox.open(path, receiver_for(rank))
 
     @property
     def step(self) -> int | None:
@@ -171,6 +168,7 @@ class Ranks:
             self._set_deadline()
             self._parent.send(do="sweep", signal=signal.SIGKILL if self._killed else signal.SIGTERM)
             await self._parent.reply()
+            await self._launcher.inbox.catch_up()
         except ParentLost:
             await self._parent.close(orphans=True)
             if not self._parent_died:
@@ -248,7 +246,7 @@ class Ranks:
 
     def _exited(self, pid: int, code: int, at: float) -> None:
         rank = next(rank for rank in self.all if rank.pid == pid and rank.alive)
-        self._launcher.inbox.drain(self._receivers[rank])
+        self._launcher.inbox.drain(rank.page_path)
         rank.code, rank.exited_at = code, at
         self._on_exit(rank)
         self._all_exited.set()

@@ -1,10 +1,11 @@
-"""What a rank and its daemon share: a socket for events, and a page of memory for counters.
+"""What a rank and its daemon share: a file in memory for events, and a page of memory for counters.
 
 The page costs a step no system call, and it is still readable after the rank has been killed.
 """
 
 import mmap
 import os
+from typing import NamedTuple
 
 # Not HPD_*: these are not settings, and a rank may itself call `hpdaemon ctl`.
 SOCKET_VARIABLE = "HPDAEMON_SOCKET"
@@ -15,6 +16,8 @@ GENERATION_VARIABLE = "HPDAEMON_GENERATION"
 # Files beside a rank's page: its note on an uncaught exception, and its stacks at a fatal signal.
 FAILURE_SUFFIX = ".failure"
 FATAL_SUFFIX = ".fatal"
+# A link to the file to which the rank appends its events, a line of JSON each.
+EVENTS_SUFFIX = ".events"
 # After a reload, what takes the place of SETUP_VARIABLE for the running rank.
 SETUP_SUFFIX = ".setup"
 
@@ -33,7 +36,23 @@ RETURNED_AT = 6  # rank: when the script ended without an error
 WANTS_COLD = 7  # rank: 1 if it had to begin again cold
 FIRST_STEP = 8  # rank: the number of its first step, which is not 1 after a restore
 SETUP_SERIAL = 9  # daemon: rises each time that it has replaced the file with SETUP_SUFFIX
+EVENTS_READ = 10  # daemon: the offset in the event file up to which all is stored
+EVENTS_WAITING = 11  # a flag that the rank sets and the daemon clears: read the event file at the next poll
+EVENTS_DROPPED = 12  # rank: the first of DROP_COUNTERS counts, chosen by pid so that children do not race
+DROP_COUNTERS = 16
 PAGE_BYTES = 4096
+
+# With this much of its event file unread, a rank drops events. Errors may use one reserve, and ours two.
+MAX_BACKLOG_BYTES = 16 * 2**20
+RESERVE_BYTES = 2**20
+
+
+class ReadPosition(NamedTuple):
+    """How far the daemon has read a rank's events."""
+
+    lines: int = 0  # an offset in the event file
+    errors: int = 0  # errors are read ahead of a backlog, up to this offset
+    dropped: int = 0  # how many dropped events have been reported
 
 
 def open_page(path: str | None, *, create: bool = False) -> memoryview:

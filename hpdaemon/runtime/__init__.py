@@ -22,7 +22,7 @@ __all__ = [
 ]
 
 # The daemon loads its own copy of this package into a rank under this name, which keeps it off sys.path.
-# The copy that the script imports finds it here, so that the process has one step count and one socket.
+# The copy that the script imports finds it here, so that the process has one step count and one channel.
 _SUPERVISING = "_hpdaemon.runtime"
 _runtime: Runtime | None = None
 
@@ -40,7 +40,7 @@ def current() -> Runtime:
 
 def report(values: Mapping[str, object] | None = None, /, **named: object) -> None:
     """Publish numbers, scalar tensors or metrics for the present step. It does not wait for a device."""
-    current().report(named if values is None else {**values, **named})
+    (_runtime or current()).report(named if values is None else {**values, **named})
 
 
 def step() -> None:

@@ -10,9 +10,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..compat.optimizers import OptimizerWatch
+from ..protocol import metrics_line
 from ..protocol import rank as shared
 from ..protocol.events import MAX_EVENT_BYTES, VERSION, encode, plain, timestamp
-from .channel import Channel
+from .channel import FileChannel, SocketChannel, open_channel
 from .devices import capturing
 from .identity import global_rank
 from .imports import when_imported
@@ -33,11 +34,13 @@ class Runtime:
         #: Process-wide objects by name, for libraries that may be loaded twice.
         self.attached: dict[str, Any] = {}
 
-        self._channel: Channel | None = None
+        self._channel: FileChannel | SocketChannel | None = None
         self.page = shared.open_page(None)
         with contextlib.suppress(KeyError, OSError, ValueError):
             self.page = shared.open_page(environ[shared.PAGE_VARIABLE])
-            self._channel = Channel(environ[shared.SOCKET_VARIABLE], environ[shared.PAGE_VARIABLE])
+            self._channel = open_channel(
+                environ[shared.SOCKET_VARIABLE], environ[shared.PAGE_VARIABLE], self.page
+            )
         self._pid = os.getpid()
         self._reports = Reports(self._publish_metrics, functools.partial(say_off, self))
         self._vitals = Vitals()
@@ -71,10 +74,20 @@ class Runtime:
         line = encode(message | {"fields": fields})
         if len(line) > MAX_EVENT_BYTES // 2:
             line = encode(message | {"fields": _fit(fields)})
-        return self._channel.send(line.encode() + b"\n", urgent=level in ("error", "critical"))
+        # A script that floods its own errors must not crowd out a verdict.
+        reserves = 0 if level not in ("error", "critical") else 1 if "logger" in routing else 2
+        return self._channel.send(line.encode() + b"\n", reserves * shared.RESERVE_BYTES)
 
     def report(self, values: Mapping[str, object]) -> None:
-        self._reports.add(self.step, values)
+        # After a step the CPU's caches are cold, and each Python call that is saved here shows.
+        if (
+            (channel := self._channel) is not None
+            and not self._reports.pending
+            and (line := metrics_line.write(time.time_ns(), self.step, values))
+        ):
+            channel.send(line, prompt=False)
+        else:
+            self._reports.add(self.step, values)
 
     def count_steps(self, metrics_interval: float | None = None) -> None:
         """Start counting optimizer steps, once torch is imported. Idempotent."""
@@ -144,13 +157,14 @@ class Runtime:
 
     def _publish_vitals(self, now: int) -> None:
         if self._channel is not None and self._stepped and (values := self._vitals.take(self.step, now)):
-            self._publish_metrics(time.time(), self.step, {"values": values})
+            self._publish_metrics(time.time_ns(), self.step, {"values": values})
 
-    def _publish_metrics(self, at: float, step: int, fields: dict[str, Any]) -> None:
-        if self._channel is not None and (line := _usual_metrics(at, step, fields)):
-            self._channel.send(line)
+    def _publish_metrics(self, at_ns: int, step: int, fields: dict[str, Any]) -> None:
+        line = metrics_line.write(at_ns, step, fields["values"]) if len(fields) == 1 else None
+        if self._channel is not None and line:
+            self._channel.send(line, prompt=False)
         else:
-            self.send("metrics", "info", fields, at=at, step=step)
+            self.send("metrics", "info", fields, at=at_ns / 1e9, step=step)
 
 
 def say_off(process: Runtime, feature: str, loss: str, reason: object) -> None:
@@ -160,21 +174,6 @@ def say_off(process: Runtime, feature: str, loss: str, reason: object) -> None:
         said.add(feature)
         summary = f"{loss}, because {reason}."
         process.emit("feature_off", "warning", feature=feature, reason=str(reason), summary=summary)
-
-
-def _usual_metrics(at: float, step: int, fields: dict[str, Any]) -> bytes | None:
-    """The line for a few finite floats with plain names. Setting up the JSON encoder costs twice as much."""
-    if len(fields) > 1 or len(values := fields["values"]) > 4:
-        return None
-    pairs = ""
-    for name, value in values.items():
-        if type(value) is not float or value - value or type(name) is not str:
-            return None
-        if len(name) > 200 or not (name.isascii() and name.isidentifier()):
-            return None
-        pairs += f',"{name}":{value!r}'
-    head = f'"event":"metrics","level":"info","at":{at!r},"step":{step}'
-    return f'{{{head},"fields":{{"values":{{{pairs[1:]}}}}}}}\n'.encode()
 
 
 def _fit(fields: dict[str, Any]) -> dict[str, Any]:

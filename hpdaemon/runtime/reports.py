@@ -33,7 +33,7 @@ class Reportable(Protocol):
 
 
 class _Pending(NamedTuple):
-    at: float
+    at_ns: int
     step: int
     values: dict[str, Any]
     copies: list[Any]
@@ -41,7 +41,7 @@ class _Pending(NamedTuple):
 
 class Reports:
     def __init__(
-        self, publish: Callable[[float, int, dict[str, Any]], None], say_off: Callable[[str, str, str], None]
+        self, publish: Callable[[int, int, dict[str, Any]], None], say_off: Callable[[str, str, str], None]
     ) -> None:
         self._publish = publish
         self._say_off = say_off
@@ -52,17 +52,10 @@ class Reports:
             raise ValueError(f"report() takes at most {MAX_NAMES} values a call, not {len(given)}")
         values: dict[str, Any] = {}
         devices: set[Any] = set()
-        tensor, ready = getattr(sys.modules.get("torch"), "Tensor", None), not self.pending
         for name, value in given.items():
-            kind = type(value)
-            if kind is float or kind is int:
-                values[name] = value
-                continue
-            if kind is tensor and (number := _at_hand(value)) is not None:
-                values[name] = number
-                continue
-            ready = False
-            if capturing():
+            if _is_on_host(value):
+                values[name] = _capture(name, value, devices)
+            elif capturing():
                 loss = "Tensors that are reported during the capture of a CUDA graph are left out"
                 self._say_off("reports_in_graphs", loss, "they have no value until it is replayed")
             elif not hasattr(value, "__hpdaemon_report__"):
@@ -73,10 +66,10 @@ class Reports:
                     _capture(name, ratio[1], devices),
                     *ratio[2:],
                 )
-        if values and ready:  # after a step the caches are cold, and each call that is saved shows
-            self._publish(time.time(), step, {"values": values})
+        if values and not self.pending and all(map(_is_on_host, given.values())):
+            self._publish(time.time_ns(), step, _fields(values))
         elif values:
-            self.pending.append(_Pending(time.time(), step, values, [mark(device) for device in devices]))
+            self.pending.append(_Pending(time.time_ns(), step, values, [mark(device) for device in devices]))
             self.publish_ready(wait=len(self.pending) > MAX_PENDING)
 
     def publish_ready(self, *, wait: bool = False) -> None:
@@ -94,7 +87,7 @@ class Reports:
                 elif not copy.query():
                     self.pending.appendleft(report)
                     return
-            self._publish(report.at, report.step, _fields(report.values))
+            self._publish(report.at_ns, report.step, _fields(report.values))
 
 
 def is_scalar(value: Any) -> bool:
@@ -104,10 +97,11 @@ def is_scalar(value: Any) -> bool:
     return isinstance(_unboxed(value), Real)
 
 
-def _at_hand(tensor: Any) -> float | None:
-    """The float in a tensor on the host, as most losses are."""
-    value = tensor.item() if tensor.is_cpu and not tensor.ndim else None
-    return value if type(value) is float else None
+def _is_on_host(value: Any) -> bool:
+    kind = type(value)
+    return kind in (float, int) or (
+        kind is getattr(sys.modules.get("torch"), "Tensor", None) and value.is_cpu
+    )
 
 
 def _is_tensor(value: object) -> bool:

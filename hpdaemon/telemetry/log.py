@@ -10,6 +10,8 @@ from ..errors import UsageError
 from ..protocol.catalog import EVENTS
 from ..protocol.events import ENVELOPE, VERSION, Event, encode, printable, timestamp
 from ..settings import Settings
+from .journal import Journal, Stamped
+from .log_file import LogFile
 from .outlet import Outlet
 
 _COLOURS = {"warning": "33", "error": "31", "critical": "1;31"}
@@ -39,39 +41,45 @@ def render(event: Event, *, colour: bool = False) -> str:
     return "\n".join([f"{clock} {level} {head}", *(f"    {printable(line)}" for line in block.splitlines())])
 
 
+def _is_important(event: Event) -> bool:
+    return event["level"] in ("error", "critical") or not ("logger" in event or "values" in event)
+
+
 class EventLog:
     """Neither a full pipe nor a slow disk blocks `write`."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, journal: Journal | None = None) -> None:
         terminal = sys.stderr.isatty()
         self._node = settings.node
         self.for_people = settings.log_format == "console" or (settings.log_format is None and terminal)
         self._colour = terminal and not os.environ.get("NO_COLOR")
         self.stderr = Outlet(2, self.gap_notice)
-        self._file: Outlet | None = None
+        self._file: LogFile | None = None
         self._file_failing = False
         if settings.event_log is not None:
             try:
-                settings.event_log.parent.mkdir(parents=True, exist_ok=True)
-                descriptor = os.open(settings.event_log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+                self._file = LogFile(settings.event_log, self._gap_line, journal)
             except OSError as error:
                 raise UsageError(
                     f"HPD_EVENT_LOG={settings.event_log} cannot be written: {error.strerror}."
                 ) from None
-            self._file = Outlet(descriptor, lambda count: encode(self._gap(count)).encode() + b"\n")
 
     @property
     def congested(self) -> bool:
         """Whether the event log's disk is behind, so that sources should wait."""
         return self._file is not None and self._file.congested
 
-    def write(self, event: Event, line: str, *, shown: bool = True) -> None:
-        """Log an event, of which `line` is the encoded form. Unless `shown`, only the file gets it."""
-        important = event["level"] in ("error", "critical") or not ("logger" in event or "values" in event)
-        if shown:
-            self.stderr.write(self._for_stderr(event, line), important=important)
+    def write(self, event: Event, line: str) -> None:
+        """Log an event that is in no journal. `line` is its encoded form."""
+        self.write_all([Stamped(event, [line])], 0)
+
+    def write_all(self, batch: list[Stamped], position: int) -> None:
+        """Log events that end at this position in the journal. Those not `shown` go only to the file."""
+        for event, lines, shown in batch:
+            if shown:
+                self.stderr.write(self._for_stderr(event, lines[-1]), important=_is_important(event))
         if self._file is not None:
-            self._file.write(line.encode() + b"\n", important=important)
+            self._file.write([(stamped.data, _is_important(stamped.event)) for stamped in batch], position)
             if self._file.error and not self._file_failing:
                 summary = f"HPD_EVENT_LOG cannot be written: {self._file.error.strerror}."
                 self.stderr.write(self._for_stderr(self._own("event_log_failing", summary)), important=True)
@@ -88,6 +96,9 @@ class EventLog:
     def _for_stderr(self, event: Event, line: str | None = None) -> bytes:
         text = render(event, colour=self._colour) if self.for_people else line or encode(event)
         return text.encode(errors="backslashreplace") + b"\n"
+
+    def _gap_line(self, count: int) -> bytes:
+        return encode(self._gap(count)).encode() + b"\n"
 
     def _gap(self, count: int) -> Event:
         return self._own("events_dropped", f"{count} lines could not be written here.") | {"count": count}

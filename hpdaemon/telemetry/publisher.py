@@ -11,12 +11,15 @@ from ..protocol.delivery import MAX_MESSAGE_BYTES, Priority, priority
 from ..protocol.events import VERSION, Event, encode, timestamp
 from ..settings import Settings
 from . import mqtt
+from .journal import Journal, Stamped
 from .sender import EXIT_S, Sender
 from .warnings import Notice, Warnings
 
 #: What may wait in memory for a slow disk. Each priority has a little more room than the one below.
 QUEUE_BYTES = 4 * 2**20
 RESERVE_BYTES = 2**20
+#: A spool that has taken nothing for this long no longer holds up the event log.
+STUCK_AFTER_S = 5.0
 
 LATEST_EVERY_S = 2.0
 MAX_LATEST_NAMES = 100
@@ -25,19 +28,24 @@ MAX_LATEST_NAMES = 100
 class Publisher:
     """Spools events and publishes them, the node's status and its latest metrics, while it is entered."""
 
-    def __init__(self, settings: Settings, status: Callable[[], dict[str, Any]], notice: Notice) -> None:
+    def __init__(
+        self, settings: Settings, status: Callable[[], dict[str, Any]], notice: Notice, journal: Journal
+    ) -> None:
         if settings.mqtt_ca_file or settings.mqtt_cert_file:
             mqtt.tls_context(settings)  # a bad file is refused before anything starts
+        #: Set it before leaving if another daemon follows at once. No `offline` status is published then.
+        self.leave_online = False
         self._settings = settings
         self._status = status
         self._notice = notice
         self._warnings = Warnings(self._relay)
-        self._sender = Sender(settings, self._warnings, self._take)
+        self._sender = Sender(settings, self._warnings, self._take, journal)
         self._sender_loop = asyncio.new_event_loop()
         self._sender_loop.set_default_executor(mqtt.DetachedExecutor())
         self._lock = threading.Lock()
         self._queue: list[tuple[Priority, str]] = []
-        self._queued = 0
+        self._queued = self._position = 0
+        self._queued_since = 0.0
         self._latest: dict[int | None, dict[str, Any]] = {}
         self._latest_timer: asyncio.TimerHandle | None = None
         self._latest_at = 0.0
@@ -51,25 +59,28 @@ class Publisher:
 
     @property
     def congested(self) -> bool:
-        """Whether the spool's disk is behind, so that a source that floods had better wait."""
-        return self._queued > QUEUE_BYTES // 2
+        """Whether the spool is behind but working, so that a source that floods should wait."""
+        return self._queued > QUEUE_BYTES // 4 and time.monotonic() - self._queued_since < STUCK_AFTER_S
 
-    def publish(self, event: Event, line: str) -> None:
-        """Queue an event, of which `line` is the encoded form."""
-        level = priority(event)
-        if self._queued > QUEUE_BYTES + level * RESERVE_BYTES or len(line) > MAX_MESSAGE_BYTES // 2:
-            self._warnings.dropped(1)
-            return
+    def publish_all(self, batch: list[Stamped], position: int) -> None:
+        """Queue events that end at this position in the journal."""
         with self._lock:
             first = not self._queue
-            self._queue.append((level, line))
-            self._queued += len(line)
+            for event, lines, _ in batch:
+                level, size = priority(event), sum(map(len, lines))
+                if self._queued > QUEUE_BYTES + level * RESERVE_BYTES or size > MAX_MESSAGE_BYTES // 2:
+                    self._warnings.dropped(len(lines))
+                    continue
+                self._queue += [(level, line) for line in lines]
+                self._queued += size
+                if level is Priority.METRICS:
+                    self._note_metrics(event)
+                elif event["event"] == "generation_started":
+                    self._latest.clear()
+            self._position = position
         if first:
+            self._queued_since = time.monotonic()
             self._hand_over(self._sender.events_arrived)
-        if level is Priority.METRICS:
-            self._note_metrics(event)
-        elif event["event"] == "generation_started":
-            self._latest.clear()
 
     def status_changed(self) -> None:
         if self._open and self._heartbeat is not None:
@@ -91,7 +102,7 @@ class Publisher:
         for timer in (self._heartbeat, self._latest_timer):
             if timer is not None:
                 timer.cancel()
-        self._hand_over(self._sender.leave)
+        self._hand_over(self._sender.leave, self.leave_online)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(EXIT_S + 1):
                 await self._ended.wait()
@@ -116,13 +127,13 @@ class Publisher:
         with contextlib.suppress(RuntimeError):  # the daemon has ended
             self._loop.call_soon_threadsafe(self._notice, event, level, fields)
 
-    def _take(self) -> list[tuple[Priority, str]]:
+    def _take(self) -> tuple[list[tuple[Priority, str]], int]:
         with self._lock:
             taken, self._queue, self._queued = self._queue, [], 0
-        return taken
+            return taken, self._position
 
     def _beat(self) -> None:
-        """From the daemon's own loop, so that a daemon that is wedged goes silent."""
+        """From the daemon's own loop, so that a daemon that hangs goes silent."""
         if self._heartbeat is not None:
             self._heartbeat.cancel()
         self._heartbeat = self._loop.call_later(self._settings.heartbeat_interval, self._beat)

@@ -19,15 +19,17 @@ from ..protocol.topics import node_topic
 from ..settings import Settings
 from . import mqtt
 from .flow import ASK_AFTER_S, Flow
+from .journal import SPOOL, Journal
 from .spool import BATCH_EVENTS, Spool
 from .spool_directory import SpoolDirectory
 from .warnings import Warnings
 
 COMMIT_EVERY_S = 0.05
-METRICS_EVERY_S = 1.0
+METRICS_EVERY_S = 0.8  # less than the time between the batches that the inbox reads
 TEND_EVERY_S = 10.0
 ECHO_S = 3.0
 EXIT_S = 3.0
+HANDOVER_S = 0.5
 FIRST_ANSWER_S = 0.3
 
 
@@ -44,21 +46,27 @@ class Sender:
     """Every method runs on the sender's own event loop, where it may wait for the disk."""
 
     def __init__(
-        self, settings: Settings, warnings: Warnings, take: Callable[[], list[tuple[Priority, str]]]
+        self,
+        settings: Settings,
+        warnings: Warnings,
+        take: Callable[[], tuple[list[tuple[Priority, str]], int]],
+        journal: Journal,
     ) -> None:
         self._settings = settings
         self._warnings = warnings
         self._take = take
-        self._daemon = os.urandom(8).hex()
+        self._journal = journal
+        self._inherited = journal.unstored(SPOOL)
+        self._daemon = journal.id  # to the aggregator, a daemon and its successors are one
         self._home = ""
-        self._flow = Flow(self._daemon)
+        self._flow = Flow(os.urandom(8).hex())
         self._status: dict[str, Any] = {}
         self._metrics: str | None = None
         self._arrived = asyncio.Event()
         self._stirred = asyncio.Event()
         self._dismissed = asyncio.Event()
         self._leaving = asyncio.Event()
-        self._status_due = self._metrics_due = False
+        self._status_due = self._metrics_due = self._leave_online = False
         self._acks: list[Ack] = []
         self._held_back = 0
         self._send_at = self._connected_at = 0.0
@@ -77,7 +85,8 @@ class Sender:
         self._metrics, self._metrics_due = payload, True
         self._stirred.set()
 
-    def leave(self) -> None:
+    def leave(self, online: bool) -> None:
+        self._leave_online = online
         self._dismissed.set()
 
     async def run(self) -> None:
@@ -86,6 +95,7 @@ class Sender:
             self._settings.state_dir / "spool", self._settings.spool_size, self._warnings
         )
         with contextlib.closing(self._directory):
+            self._commit_inherited()
             async with asyncio.TaskGroup() as tasks:
                 chores = [tasks.create_task(self._keep_committing()), tasks.create_task(self._keep_tending())]
                 talking = tasks.create_task(self._keep_connected())
@@ -95,7 +105,8 @@ class Sender:
                     await asyncio.sleep(COMMIT_EVERY_S * 2)  # the notice comes back as an event
                 self._leaving.set()
                 self._stirred.set()
-                await asyncio.wait([talking], timeout=EXIT_S if self._connected_at else 1.0)
+                timeout_s = HANDOVER_S if self._leave_online else EXIT_S if self._connected_at else 1.0
+                await asyncio.wait([talking], timeout=timeout_s)
                 for task in (talking, *chores):
                     task.cancel()
             self._commit()
@@ -107,10 +118,25 @@ class Sender:
             flood = self._commit() >= BATCH_EVENTS
             await asyncio.sleep(COMMIT_EVERY_S / 10 if flood else COMMIT_EVERY_S)
 
+    def _commit_inherited(self) -> None:
+        """Go on with the last daemon's stream, and commit what it left in the journal."""
+        (data, end), self._inherited = self._inherited, (b"", 0)
+        journal = self._journal
+        position = self._directory.use(lambda spool: spool.resume(journal.id, journal.position(SPOOL)))
+        lines = data[max(len(data) - (end - position), 0) :].decode().splitlines()
+        if lines:
+            self._append([(delivery.priority(json.loads(line)), line) for line in lines], end)
+        journal.stored(SPOOL, end)
+
+    def _append(self, events: list[tuple[Priority, str]], position: int) -> None:
+        bookmark = self._journal.id, position
+        self._warnings.dropped(self._directory.use(lambda spool: spool.append(events, bookmark)))
+        self._journal.stored(SPOOL, position)
+
     def _commit(self) -> int:
-        events, held_before = self._take(), self._held_back
+        (events, position), held_before = self._take(), self._held_back
         if events:
-            self._warnings.dropped(self._directory.use(lambda spool: spool.append(events)))
+            self._append(events, position)
             self._warnings.tell_drops()
             self._held_back += len(events)
             if self._held_back >= BATCH_EVENTS or any(priority for priority, _ in events):
@@ -135,6 +161,8 @@ class Sender:
         pauses = mqtt.pauses()
         while True:
             last_try = self._leaving.is_set()
+            if last_try and self._leave_online:
+                return
             will = (
                 node_topic(node, "status"),
                 encode(self._identity() | self._gone("lost") | {"heartbeat": None}),
@@ -146,7 +174,8 @@ class Sender:
                         self._warnings.tell("mqtt_connected", "Connected to the broker.")
                     await broker.subscribe([node_topic(node, "ack"), node_topic(node, "status")])
                     await self._converse(broker)
-                    await self._publish_status(broker, self._gone("exited"))
+                    if not self._leave_online:
+                        await self._publish_status(broker, self._gone("exited"))
                     await broker.disconnect()
                     return
             except mqtt.BrokerError as error:
@@ -167,6 +196,8 @@ class Sender:
             self._stirred.clear()
             leaving = self._leaving.is_set()
             waiting = self._take_acks()
+            if leaving and self._leave_online:
+                return  # the next daemon sends the rest
             if self._status_due:
                 self._status_due = False
                 await self._publish_status(broker, self._status)

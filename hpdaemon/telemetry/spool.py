@@ -19,6 +19,9 @@ CREATE TABLE events (
     PRIMARY KEY (stream, seq)
 ) WITHOUT ROWID
 """
+# One row: the journal whose events were appended last, the position after them, and their stream and number.
+# Releases that do not know this table ignore it, so it needs no new format.
+_BOOKMARK = "CREATE TABLE IF NOT EXISTS bookmark (journal TEXT, position INTEGER, stream TEXT, seq INTEGER)"
 
 BATCH_EVENTS = 500
 BATCH_BYTES = 128 * 1024
@@ -54,14 +57,26 @@ class Spool:
         self.stream = f"{time.time_ns() // 1000:014x}{os.urandom(5).hex()}"
         self._seq = 0
         self._streams: dict[str, _Stream] = {}
+        database.execute(_BOOKMARK)
         self._read_streams()
 
     @property
     def empty(self) -> bool:
         return not self._streams
 
-    def append(self, events: Sequence[tuple[Priority, str]]) -> int:
-        """Commit encoded events. Returns how many, old or new, were shed to stay within the limit."""
+    def resume(self, journal: str, position: int) -> int:
+        """Before any `append`: go on with this journal's stream, if nobody else has written here since.
+
+        The journal has recorded `position`. Returns the one that was committed, which may be later.
+        """
+        query = "SELECT position, stream, seq FROM bookmark WHERE journal = ? AND position >= ?"
+        found = self._database.execute(query, (journal, position)).fetchone()
+        if found is not None and tuple(map(type, found)) == (int, str, int):
+            position, self.stream, self._seq = found
+        return position
+
+    def append(self, events: Sequence[tuple[Priority, str]], bookmark: tuple[str, int] = ("", 0)) -> int:
+        """Commit encoded events, and the journal and position of their end. Returns how many were shed."""
         rows = []
         for seq, (priority, text) in enumerate(events, self._seq + 1):
             line = text.encode()
@@ -69,6 +84,10 @@ class Spool:
         with self._database:
             self._database.execute("INSERT OR IGNORE INTO streams VALUES (?, 0)", (self.stream,))
             self._database.executemany("INSERT INTO events VALUES (?, ?, ?, ?, ?)", rows)
+            self._database.execute(
+                "REPLACE INTO bookmark (rowid, journal, position, stream, seq) VALUES (1, ?, ?, ?, ?)",
+                (*bookmark, self.stream, self._seq + len(rows)),
+            )
             shed = self._shed()
         if self.stream not in self._streams:
             self._streams[self.stream] = _Stream(self._seq, self._seq, self._seq)
@@ -149,6 +168,8 @@ class Spool:
 
     def absorb(self, other: "Spool") -> int:
         """Move another spool's events here. They keep their numbers, so a crash midway does no harm."""
+        with other._database:  # first, or the stream might go on there while its older events are here
+            other._database.execute("DELETE FROM bookmark")
         shed = self.copy_from(other._database)
         with other._database:
             other._database.execute("DELETE FROM events")

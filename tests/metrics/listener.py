@@ -1,8 +1,7 @@
-"""The daemon's end of a rank's socket, in the rank's own process."""
+"""The daemon's end of a rank's event file, in the rank's own process."""
 
 import contextlib
 import json
-import socket
 import tempfile
 
 import hpdaemon.runtime
@@ -14,24 +13,21 @@ def listening():
     """Supervise this process. Gives a function that returns the reports sent since its last call."""
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
-        server = stack.enter_context(socket.socket(socket.AF_UNIX))
-        server.bind(f"{folder}/socket")
-        server.listen()
-        shared.open_page(f"{folder}/page", create=True)
+        page = shared.open_page(f"{folder}/page", create=True)
+        lines = stack.enter_context(open(f"{folder}/page{shared.EVENTS_SUFFIX}", "w+b"))
         runtime = hpdaemon.runtime.Runtime(
             {shared.SOCKET_VARIABLE: f"{folder}/socket", shared.PAGE_VARIABLE: f"{folder}/page"}
         )
         stack.callback(setattr, hpdaemon.runtime, "_runtime", hpdaemon.runtime._runtime)
         hpdaemon.runtime._runtime = runtime
-        runtime.send("connect", "info", {})
-        lines = stack.enter_context(stack.enter_context(server.accept()[0]).makefile("rb"))
 
         def reports():
-            runtime.send("end", "info", {})
-            events = []
-            while (event := json.loads(lines.readline())).get("event") != "end":
-                if event.get("event") == "metrics" and "step_time_s" not in event["fields"]["values"]:
-                    events.append({"step": event["step"], **event["fields"]})
-            return events
+            events = [json.loads(line) for line in lines.readlines()]
+            page[shared.EVENTS_READ] = lines.tell()
+            return [
+                {"step": event["step"], **event["fields"]}
+                for event in events
+                if event["event"] == "metrics" and "step_time_s" not in event["fields"]["values"]
+            ]
 
         yield reports

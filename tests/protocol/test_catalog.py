@@ -1,4 +1,5 @@
 import ast
+import json
 import re
 from pathlib import Path
 
@@ -86,5 +87,5 @@ def test_alerts(event, alert):
 )
 def test_a_rank_cannot_use_a_reserved_name(name, logger, becomes):
     message = {"event": name, "level": "info", "at": 1.0, "step": 0, "fields": {}, "logger": logger}
-    checked = rank_events.check(message)
+    checked = rank_events.parse(json.dumps(message))
     assert (checked and checked.name) == becomes

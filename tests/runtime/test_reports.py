@@ -1,14 +1,11 @@
-import json
 import math
 from fractions import Fraction
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import example, given
-from hypothesis import strategies as st
 
-from hpdaemon.runtime import Ratio, process, reports
+from hpdaemon.runtime import Ratio, reports
 
 
 @pytest.fixture
@@ -118,16 +115,6 @@ def test_a_device_that_is_too_far_behind_is_waited_for_and_nothing_is_lost(queue
     assert published == []
     queue.add(reports.MAX_PENDING, {"x": 1.0})
     assert [step for step, _ in published] == list(range(reports.MAX_PENDING + 1))
-
-
-@example({"a": 0.0})
-@given(st.dictionaries(st.text('a_1é"\\/', max_size=3), st.floats() | st.integers(), max_size=3))
-def test_the_short_cut_for_usual_metrics_writes_what_the_encoder_would(values):
-    fields = {"values": values}
-    line = process._usual_metrics(1.5, 7, fields)
-    if line is not None or values == {"a": 0.0}:
-        message = {"event": "metrics", "level": "info", "at": 1.5, "step": 7, "fields": fields}
-        assert line.decode() == json.dumps(message, separators=(",", ":"), allow_nan=False) + "\n"
 
 
 def test_no_event_is_asked_or_made_while_a_graph_is_captured(queue, published, copies, monkeypatch):

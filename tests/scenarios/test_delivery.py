@@ -13,6 +13,7 @@ import threading
 import psutil
 import pytest
 
+from hpdaemon.keeper.interface import Keeper
 from hpdaemon.protocol.topics import node_topic
 from tests.brokers import Aggregator, Mosquitto, Node, Subscriber, environment, event, frozen, until
 from tests.support import HPDAEMON, free_port, wait_for
@@ -57,18 +58,21 @@ def spooled(folder):
 
 
 @contextlib.contextmanager
-def daemon_process(folder, url, node):
+def daemon_process(folder, url, node, keeper=None):
     """A publisher in a process of its own, which can be killed."""
+    held = keeper.held if keeper else {}
     script = (
-        "import asyncio, sys; from tests.brokers import Node\n"
+        "import asyncio, sys; from tests.brokers import Keeper, Node\n"
+        f"keeper = Keeper(); keeper.held = {held}\n"
         "async def main():\n"
-        "    async with Node(*sys.argv[1:], heartbeat_interval=0.2) as node:\n"
+        "    async with Node(*sys.argv[1:], keeper, heartbeat_interval=0.2) as node:\n"
         "        node.emit('tick', n=-1)\n"
         "        await asyncio.Future()\n"
         "asyncio.run(main())"
     )
     env = environment() | {"PYTHONPATH": ":".join(sys.path)}
-    with subprocess.Popen([sys.executable, "-c", script, folder, url, node], env=env) as process:
+    argv = [sys.executable, "-c", script, folder, url, node]
+    with subprocess.Popen(argv, env=env, pass_fds=held.values()) as process:
         try:
             yield process
         finally:
@@ -198,6 +202,37 @@ async def test_a_node_lives_while_any_daemon_of_its_state_folder_does(tmp_path, 
         await until(lambda: state(shared, "pair") == "offline")
 
 
+async def test_a_node_stays_online_through_a_reload_and_keeps_its_stream(tmp_path, shared):
+    keeper = Keeper()
+    with Subscriber(shared.broker_port, node_topic("reloads", "status")) as plain:
+        for first in (0, 10, 20):
+            async with Node(tmp_path, shared.url, "reloads", keeper) as node:
+                tick(node, [first])
+                await until(lambda first=first: first in ticks(shared, "reloads"))
+                tick(node, range(first + 1, first + 9))
+                node.publisher.leave_online = True
+            tick(node, [first + 9])
+        async with Node(tmp_path, shared.url, "reloads", keeper):
+            await until(lambda: len(ticks(shared, "reloads")) >= 30)
+            statuses = plain.on("/status")
+            assert len(shared.client.get("node", node="reloads")["daemons"]) == 1
+    assert ticks(shared, "reloads") == list(range(30))
+    assert {status["state"] for status in statuses} == {"idle"}
+    assert len({status["stream"] for status in statuses}) == 1
+
+
+async def test_a_successor_corrects_the_last_will(tmp_path, shared):
+    keeper = Keeper()
+    keeper.memory_file("event-journal")
+    with daemon_process(tmp_path, shared.url, "killed", keeper):
+        await until(lambda: ticks(shared, "killed") == [-1])
+    await until(lambda: problems(shared, "killed"))
+    async with Node(tmp_path, shared.url, "killed", keeper) as node:
+        tick(node, [0])
+        await until(lambda: ticks(shared, "killed") == [-1, 0] and state(shared, "killed") == "idle")
+        assert problems(shared, "killed") == []
+
+
 def test_a_frozen_daemon_goes_silent_by_heartbeat_and_a_killed_one_by_its_will(tmp_path, shared):
     with daemon_process(tmp_path, shared.url, "mute") as process:
         wait_for(lambda: state(shared, "mute") == "idle")
@@ -265,7 +300,7 @@ async def test_a_broker_that_never_answers_leaves_the_events_spooled_and_no_thre
         async with Node(tmp_path, f"{scheme}://127.0.0.1:{mute.getsockname()[1]}") as node:
             tick(node, range(20))
         assert all(thread.daemon for thread in set(threading.enumerate()) - before)
-    assert await until(lambda: "courier" not in str(threading.enumerate()))
+    assert await until(lambda: "sender" not in str(threading.enumerate()))
     assert spooled(tmp_path) == 20
 
 

@@ -9,11 +9,11 @@ from tests.support import free_port
 async def test_a_disk_that_hangs_blocks_nobody_and_costs_metrics_before_incidents(tmp_path, monkeypatch):
     append, entered, released, spooled = Spool.append, threading.Event(), threading.Event(), []
 
-    def hanging(spool, events):
+    def hanging(spool, events, bookmark):
         entered.set()
         released.wait()
         spooled.extend(line for _, line in events)
-        return append(spool, events)
+        return append(spool, events, bookmark)
 
     monkeypatch.setattr(Spool, "append", hanging)
     sent = 2 * publisher.QUEUE_BYTES // 10_000

@@ -33,7 +33,7 @@ class Watcher:
         """Runs beside the next generation. The job's end waits for it, for a bounded time."""
 
     def on_rank_event(self, event: Event) -> None:
-        """An event from one of this node's ranks that is hpdaemon's own, not the script's."""
+        """One of hpdaemon's own events, from a rank of this node. Plain finite metrics are left out."""
 
     def on_incident(self, event: Event) -> None:
         """On the lead, as the incident is emitted."""

@@ -111,7 +111,7 @@ EVENTS: dict[str, Declaration] = {
     "event_log_failing": _D("warning"),
     "rank_garbled": _D("warning"),
     "state_not_saved": _D("error"),
-    "internal_error": _D("error", "traceback"),
+    "internal_error": _D("error", "traceback", DAEMON | RANK),
     # Delivery
     "mqtt_unavailable": _D("warning", "", DAEMON | AGGREGATOR),
     "mqtt_connected": _D("info", "", DAEMON | AGGREGATOR),

@@ -111,9 +111,9 @@ class RestoreRecord(NamedTuple):
     folder: str | None  # rank 0's, since command lines may differ between nodes
 
     def write(self, memory: Path) -> None:
-        draft = memory / f"stamp.{os.getpid()}"
-        draft.write_text(json.dumps(self))
-        draft.replace(memory / "stamp")
+        """In place and in one call, which works on a full disk. A node's ranks all write the same."""
+        with open(os.open(memory / "stamp", os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+            file.write(json.dumps(self).encode().ljust(os.fstat(file.fileno()).st_size))
 
     @classmethod
     def read(cls, memory: Path) -> RestoreRecord | None:

@@ -7,7 +7,7 @@ import importlib
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,12 +15,16 @@ from .. import runtime
 from ..policy import snapshot_choice as policy
 from ..protocol.saved_state import Key, Taint, drafts_of, names_in
 from . import folder as folders
-from .errors import Cancelled
+from . import folder_worker
+from .errors import Cancelled, Unresponsive
+from .folder_worker import FolderWorker
 from .slots import Slot, holding, slot_with
 from .worker import Worker
 
 # Older copies than these are pruned, or verified already.
 REMEMBERED_COPIES = 8
+# Background work on the folder is reported after this long without progress.
+WARN_AFTER_S = 20.0
 
 
 class Destination(NamedTuple):
@@ -29,6 +33,19 @@ class Destination(NamedTuple):
     keep: int
     taints: Collection[Taint]
     emit: Callable[..., None]
+
+    def fence(self) -> None:
+        """Take the folder over from earlier restores, and record the taints. A failure is only reported."""
+        try:
+            folders.fence(self.folder, self.restore_id)
+            for taint in self.taints:
+                taint.record(self.folder)
+        except OSError as error:
+            self.report_unwritable(reason(error))
+
+    def report_unwritable(self, why: object) -> None:
+        summary = f"Copies cannot be written to {self.folder}: {why}. Training goes on."
+        self.emit("state_not_copied", "error", summary=summary)
 
     def write(self, slot: Slot, cancelled: threading.Event) -> bool:
         """Whether this rank's part is on disk. A failure is reported, and never raised."""
@@ -93,8 +110,13 @@ class Copier:
         interval_s: float,
         copied: Mapping[Key, Collection[str]],
         fresh_at: float,
+        *,
+        fenced: bool,
     ) -> None:
-        """`fresh_at` is when the newest copy's snapshot was taken."""
+        """`fresh_at` is when the newest copy's snapshot was taken.
+
+        Unless the restore has `fenced` the folder, rank 0 does that first, whenever the folder answers.
+        """
         self.to = to
         self.copying: Key | None = None
         #: What this rank has on disk, with the checks that it has marked there.
@@ -104,12 +126,16 @@ class Copier:
         self._fresh_at = fresh_at
         self._tried: Key | None = None
         self._cancelled = threading.Event()
-        self._worker = Worker("hpdaemon-copies")
+        self._worker = FolderWorker()
+        self._watchdog = Worker("hpdaemon-copies")
+        self._fencing = self._worker.submit(to.fence) if rank == 0 and not fenced else None
         if rank == 0:
-            self._worker.submit(lambda: folders.empty_trash(to.folder))
+            self._submit(lambda: folders.empty_trash(to.folder))
 
     def is_due(self) -> bool:
         """Call it in the script's thread."""
+        if self._fencing is not None and not self._fencing.done():
+            return False
         due = 0 < self._interval_s <= abs(time.time() - self._fresh_at)
         if due:  # an import in the background could collide with one of the script's
             load_writer()
@@ -130,7 +156,7 @@ class Copier:
                 self.copied = dict(recent) | {label.key: set(label.verified)}
             self.copying = None
 
-        self._worker.submit(copy)
+        self._submit(copy)
 
     def pass_checks(self, checks: Collection[str]) -> None:
         def mark() -> None:
@@ -138,11 +164,47 @@ class Copier:
                 folders.mark(self.to.folder, self.to.restore_id, key, self._rank, set(checks) - marked)
                 marked.update(checks)
 
-        self._worker.submit(mark)  # if it fails, the copy only stays unverified
+        self._submit(mark)  # if it fails, the copy only stays unverified
 
-    def stop(self, patience_s: float | None) -> None:
+    def record(self, taint: Taint) -> None:
+        """What a daemon would do on corruption."""
+        to = self.to = self.to._replace(taints={*self.to.taints, taint})
+        try:
+            self._worker.run(lambda: taint.record(to.folder), folder_worker.LONG_TIMEOUT_S)
+        except (OSError, Unresponsive) as error:
+            announce("state_not_copied", "error", summary=taint.message(to.folder, reason(error)))
+
+    def write_last(self, slots: Sequence[Slot]) -> None:
+        """What a daemon would do when its ranks have ended."""
         self._cancelled.set()
-        self._worker.finish(patience_s)
+        try:
+            self._worker.run(lambda: self.to.write_newest([slots]), folder_worker.LONG_TIMEOUT_S)
+        except Unresponsive as error:
+            summary = f"The last copy cannot be written to {self.to.folder}: {error}. Earlier ones are whole."
+            announce("state_not_copied", "error", summary=summary)
+
+    def stop(self, timeout_s: float) -> None:
+        """Cancel a copy that is under way, and wait for that unless the folder does not answer."""
+        self._cancelled.set()
+        idle, deadline = self._submit(lambda: None), time.monotonic() + timeout_s
+        while not idle.done() and not self._worker.stalled and time.monotonic() < deadline:
+            wait([idle], folder_worker.POLL_S)
+        for worker in (self._worker, self._watchdog):
+            worker.finish(1.0 if idle.done() else 0.0)
+
+    def _submit(self, task: Callable[[], None]) -> Future[None]:
+        """A task that stalls is reported and never given up, so copies go on if the folder comes back."""
+        future = self._worker.submit(task)
+
+        def watch() -> None:
+            try:
+                self._worker.wait_for(future, WARN_AFTER_S)
+            except Unresponsive as error:
+                self.to.report_unwritable(error)
+                wait([future])
+
+        self._watchdog.submit(watch)
+        return future
 
     def _clear_drafts(self, present: Key) -> None:
         """Of copies that some rank failed to write."""
@@ -156,7 +218,7 @@ class Copier:
 
 def load_writer() -> None:
     """Not before it is needed, since importing torch.distributed.checkpoint would slow every restart."""
-    with contextlib.suppress(ImportError):  # the write reports it
+    with contextlib.suppress(Exception):  # as with no usable temp folder; the write reports it
         importlib.import_module(".writing", __package__)
 
 

@@ -13,5 +13,9 @@ class Fenced(OSError):
     """A later start of the job has taken over its folder."""
 
 
+class Unresponsive(Exception):
+    """The snapshot folder does not answer. It is no OSError, since those count as damage to a copy."""
+
+
 class Cancelled(Exception):
     """The process is ending."""

@@ -21,6 +21,7 @@ from typing import NamedTuple
 from ..policy import snapshot_choice as policy
 from ..protocol.saved_state import FORMAT, Key, Taint, drafts_of, names_in
 from .errors import Fenced
+from .folder_worker import note_progress
 
 HEADER = "copy.json"
 _TRASH = ".trash-"
@@ -40,6 +41,7 @@ def copies_in(folder: Path) -> list[Copy]:
 
 
 def _describe(path: Path, key: Key) -> Copy:
+    note_progress()
     try:
         header = json.loads((path / HEADER).read_bytes())
         if header["format"] != FORMAT:
@@ -59,6 +61,7 @@ def last_restore_id(folder: Path) -> int:
 
 def enter(folder: Path, restore_id: int) -> Path:
     """Make the folder for this restore's drafts. Raises Fenced if there has been a later restore."""
+    note_progress()
     drafts = drafts_of(folder, restore_id)
     drafts.mkdir(parents=True, exist_ok=True)
     # After the mkdir: either we see the later restore here, or its fence sees us.
@@ -71,14 +74,15 @@ def enter(folder: Path, restore_id: int) -> Path:
 
 def fence(folder: Path, restore_id: int) -> None:
     """Remove the drafts of earlier restores, so that ranks which were cut off cannot publish them."""
-    drafts = enter(folder, restore_id)
-    for path in folder.glob(".era-*"):
-        if path != drafts:
-            discard(folder, path)
+    enter(folder, restore_id)
+    for name in names_in(folder):  # after a stall, a later restore may have drafts here too
+        if (match := re.fullmatch(r"\.era-([0-9]+)", name)) and int(match[1]) < restore_id:
+            discard(folder, folder / name)
 
 
 def mark(folder: Path, restore_id: int, key: Key, rank: int, checks: Collection[str]) -> None:
     for check in checks:
+        note_progress()
         for copy in (
             drafts_of(folder, restore_id) / str(key),
             folder / str(key),
@@ -110,17 +114,25 @@ def prune(folder: Path, keep: int, taints: Iterable[Taint]) -> None:
 
 def discard(folder: Path, path: Path) -> None:
     """In one step, so that nobody finds half of it."""
+    note_progress()
     with contextlib.suppress(FileNotFoundError):
         path.rename(folder / f"{_TRASH}{os.urandom(8).hex()}")
 
 
 def empty_trash(folder: Path) -> None:
     for path in folder.glob(f"{_TRASH}*"):
+        with contextlib.suppress(OSError):  # another rank is emptying it too
+            for name in names_in(path):  # one by one, since removing a large copy takes long
+                note_progress()
+                shutil.rmtree(path / name, ignore_errors=True)
+                with contextlib.suppress(OSError):
+                    (path / name).unlink()
         shutil.rmtree(path, ignore_errors=True)
 
 
 def write_file(path: Path, text: str) -> None:
     """Whole or not at all, even if the power fails or two ranks write it at once."""
+    note_progress()
     draft = path.with_name(f".{path.name}.{os.urandom(8).hex()}")
     with draft.open("w") as file:
         file.write(text)
@@ -130,6 +142,7 @@ def write_file(path: Path, text: str) -> None:
 
 
 def sync(folder: Path) -> None:
+    note_progress()
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         with contextlib.suppress(OSError):  # some network file systems cannot

@@ -9,7 +9,8 @@ data-DIGEST/spans.json       each one's offset and length in that file
 import contextlib
 import io
 import json
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,7 +20,8 @@ from torch import Tensor
 
 from . import shards
 from .contents import Contents, Entry
-from .errors import Damaged
+from .errors import Damaged, Unresponsive
+from .folder_worker import CHUNK_BYTES, note_progress
 from .shards import Piece
 
 DATA, SPANS = "__0_0.distcp", "spans.json"
@@ -52,11 +54,22 @@ def fingerprint(tensor: Tensor) -> str:
     return xxhash.xxh3_128_hexdigest(raw)
 
 
+def read_file(path: Path, offset: int = 0, length: int = sys.maxsize) -> io.BytesIO:
+    content = io.BytesIO()
+    with path.open("rb") as file:
+        file.seek(offset)
+        while (left := length - content.tell()) > 0 and content.write(file.read(min(left, CHUNK_BYTES))):
+            note_progress()
+    content.seek(0)
+    return content
+
+
 class Reader:
     """Every method raises Damaged unless it finds what was saved."""
 
-    def __init__(self, copy: Path, world_size: int) -> None:
+    def __init__(self, copy: Path, world_size: int, read: Callable[..., io.BytesIO] = read_file) -> None:
         self._copy = copy
+        self._read = read
         self._world_size = world_size
         self._parts: dict[int, Part] = {}
         self._spans: dict[str, list[list[int]]] = {}
@@ -66,7 +79,7 @@ class Reader:
         if rank not in self._parts:
             path = part_path(self._copy, rank)
             with _reading(path.name):
-                found = json.loads(path.read_bytes())
+                found = json.load(self._read(path))
                 if digest(found["part"]) != found["fingerprint"]:
                     raise Damaged(f"the fingerprint of {path.name} does not match")
                 contents, places = found["part"]
@@ -76,15 +89,15 @@ class Reader:
     def span(self, place: Place) -> tuple[int, int]:
         with _reading(f"{place.bundle}/{SPANS}"):
             if place.bundle not in self._spans:
-                self._spans[place.bundle] = json.loads((self._copy / place.bundle / SPANS).read_bytes())
+                self._spans[place.bundle] = json.load(self._read(self._copy / place.bundle / SPANS))
             offset, length = self._spans[place.bundle][place.position]
         return offset, length
 
     def tensor(self, entry: Entry, place: Place) -> Tensor:
         offset, length = self.span(place)
-        with _reading(f"{place.bundle}/{DATA}"), (self._copy / place.bundle / DATA).open("rb") as file:
-            file.seek(offset)
-            tensor: Tensor = torch.load(io.BytesIO(file.read(length)), "cpu", weights_only=True)
+        with _reading(f"{place.bundle}/{DATA}"):
+            content = self._read(self._copy / place.bundle / DATA, offset, length)
+            tensor: Tensor = torch.load(content, "cpu", weights_only=True)
             found = tensor.dtype, tuple(tensor.shape), fingerprint(tensor)
         if found != (entry.dtype, entry.shape, place.fingerprint):
             raise Damaged(f"the fingerprint of {entry.name} does not match")
@@ -110,7 +123,7 @@ class Reader:
 def _reading(name: str) -> Iterator[None]:
     try:
         yield
-    except (Damaged, MemoryError):
+    except (Damaged, Unresponsive, MemoryError):
         raise
     except OSError as error:
         raise Damaged(f"{name} cannot be read: {error.strerror}") from error

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -12,14 +14,15 @@ from .. import runtime
 from ..policy import snapshot_choice as policy
 from ..protocol.saved_state import FORMAT, LEAVING, Key, RestoreRecord, Setup, Taint, drafts_of, names_in
 from . import folder as folders
-from . import generators
+from . import folder_worker, generators
 from .agreement import Agreement
 from .buckets import Buckets
-from .copying import Destination, announce, reason
-from .errors import Damaged, StateError
+from .copying import Destination, announce, load_writer, reason
+from .errors import Damaged, StateError, Unresponsive
 from .folder import Copy
+from .folder_worker import FolderWorker, note_progress
 from .loading import Loading, Source
-from .parts import Reader
+from .parts import Reader, read_file
 from .slots import Slot, holding, slot_with
 
 # How long a node that the job has left behind may take to say that it is writing its parts.
@@ -35,27 +38,35 @@ class Candidate(NamedTuple):
 class Restoring:
     """Every rank takes every step here together."""
 
-    def __init__(self, setup: Setup, agreement: Agreement, slots: list[Slot]) -> None:
-        self._setup, self._agreement, self._slots = setup, agreement, slots
+    def __init__(self, setup: Setup, agreement: Agreement, slots: list[Slot], worker: FolderWorker) -> None:
+        self._setup, self._agreement, self._slots, self._worker = setup, agreement, slots, worker
         self._memory = None if setup.memory is None else Path(setup.memory)
-        survey = self._agree(self._survey(), _count_surveys)
+        survey = self._take_survey(folder_worker.SHORT_TIMEOUT_S)
+        if "unresponsive" in survey and not self._memory_suffices:
+            survey = self._take_survey(folder_worker.LONG_TIMEOUT_S)
         self.folder = None if survey["folder"] is None else Path(survey["folder"])
+        #: Why the folder has not been listed, if the job has to resume without it.
+        self._unresponsive: str | None = None
+        self._go_on_if_possible(survey)
         self.restore_id: int = survey["era"] + 1
-        self.taints = {Taint(*taint) for taint in survey["taints"]}
-        #: What every rank has in memory, and the checks that each has passed since.
-        self.whole = {Key(*key): checks for key, checks in survey["whole"]}
+        self.all_have_memory: bool = survey.get("all_have_memory", self._memory is not None)
         #: The newest snapshot that has been whole, if any rank still has its part of one.
         self._remains = survey["remains"] and Key(*survey["remains"])
-        self._moved: bool = survey["moved"]
         self._flaws: list[str] = ["a snapshot's label in memory is garbled"] * survey["garbled"]
         if self.folder is not None and (self._moved or survey["signs"]):
             self._hand_over(self.folder, survey["stamp"], all_here=survey["all_here"])
-        if self._memory is not None:
-            RestoreRecord(self.restore_id, survey["folder"]).write(self._memory)
+        #: False if the daemon cannot be told of this restore.
+        self.recorded = self._record(RestoreRecord(self.restore_id, survey["folder"]))
         self.copies: list[Copy] = []
-        if self.folder is not None:
+        if self.folder is not None and self.fenced:
             listing = self._agree(self._fence_and_list(self.folder) if agreement.rank == 0 else {}, _first)
-            self.copies = [Copy(Key(*key), *rest) for key, *rest in listing["copies"]]
+            self._go_on_if_possible(listing)
+            self.copies = [Copy(Key(*key), *rest) for key, *rest in listing.get("copies", ())]
+
+    @property
+    def fenced(self) -> bool:
+        """False if the folder did not answer, so that earlier restores have yet to be shut out of it."""
+        return self._unresponsive is None
 
     def load(self, objects: Mapping[str, Any], buckets: Buckets) -> int:
         """Returns the step."""
@@ -67,6 +78,8 @@ class Restoring:
                 loading = self._read(candidate, objects)
             except Damaged as error:
                 vote = {"damage": f"{what} is damaged (rank {self._agreement.rank}: {error})"}
+            except Unresponsive as error:
+                vote = {"error": _unreadable(self.folder, f"{error} (rank {self._agreement.rank})")}
             except StateError as error:
                 vote = {"error": self._misfit(what, error)}
             if damage := self._agree(vote, _first).get("damage"):
@@ -82,6 +95,8 @@ class Restoring:
                 raise StateError(self._misfit(what, error)) from error.__cause__
             self._settle(candidate, where)
             return candidate.key.step
+        if self._unresponsive is not None:
+            self._flaws.append(f"{self.folder} cannot be read: {self._unresponsive}")
         if self._flaws:
             way_out = f" To start from step 0, move {self.folder} away." if self.copies else ""
             raise StateError(
@@ -96,53 +111,116 @@ class Restoring:
             raise StateError(result["error"])
         return result
 
-    def _survey(self) -> dict[str, Any]:
-        agreement, memory = self._agreement, self._memory
+    def _take_survey(self, timeout_s: float) -> dict[str, Any]:
+        survey = self._agree(self._survey(timeout_s), _count_surveys)
+        self.taints = {Taint(*taint) for taint in survey["taints"]}
+        #: What every rank has in memory, and the checks that each has passed since.
+        self.whole = {Key(*key): checks for key, checks in survey["whole"]}
+        self._moved: bool = survey["moved"]
+        # On the same nodes as before, memory has the newest state, and every taint since the last restore.
+        self._memory_suffices = not self._moved and bool(policy.usable(self.whole, self.taints))
+        return survey
+
+    def _go_on_if_possible(self, result: dict[str, Any]) -> None:
+        """If the folder has not answered rank 0, resume from memory or raise. Never start from step 0."""
+        self._unresponsive = result.get("unresponsive")
+        if self._unresponsive is not None and not self._memory_suffices:
+            raise StateError(_unreadable(self.folder, self._unresponsive))
+
+    def _survey(self, timeout_s: float) -> dict[str, Any]:
+        """Ranks of another release may read it, so its fields keep their names."""
+        memory = self._memory
         labels = [slot.label for slot in self._slots if slot.label is not None]
-        stamp = memory and RestoreRecord.read(memory)
+        record = memory and RestoreRecord.read(memory)
         vote: dict[str, Any] = {
             "held": list(holding(self._slots).items()),
             "seats": sorted({(label.rank, label.world_size) for label in labels}),
             "garbled": any(slot.garbled for slot in self._slots),
-            "stamp": stamp.restore_id if stamp else 0,
+            "stamp": record.restore_id if record else 0,
             "taints": Taint.all_in(memory) if memory else [],
+            "has_memory": memory is not None,
         }
-        if agreement.rank == 0:  # its folder is the job's, since command lines may differ between nodes
-            vote |= {"folder": self._setup.folder, "era": 0, "signs": False}
-        if agreement.rank == 0 and self._setup.folder is not None:
-            folder = Path(self._setup.folder)
-            try:
-                restore_id = folders.last_restore_id(folder)
-                vote |= {"era": restore_id, "signs": _has_signs(drafts_of(folder, restore_id))}
-                vote["taints"] += Taint.all_in(folder)
-            except OSError as error:
-                return {"error": f"{folder} may hold saved state, and cannot be read: {reason(error)}."}
-        return vote
+        if self._agreement.rank != 0:
+            return vote
+        # Rank 0's folder is the job's, since command lines may differ between nodes.
+        vote |= {"folder": self._setup.folder, "era": 0, "signs": False}
+        if self._setup.folder is None:
+            return vote
+        folder = Path(self._setup.folder)
+
+        def look() -> dict[str, Any]:
+            last = folders.last_restore_id(folder)
+            taints = vote["taints"] + Taint.all_in(folder)
+            return {"era": last, "signs": _is_a_node_leaving(drafts_of(folder, last)), "taints": taints}
+
+        return vote | self._ask_folder(folder, look, timeout_s)
+
+    def _ask_folder(
+        self, folder: Path, task: Callable[[], dict[str, Any]], timeout_s: float
+    ) -> dict[str, Any]:
+        """The task's vote, or one that says why there is none."""
+        try:
+            return self._worker.run(task, timeout_s)
+        except Unresponsive as error:
+            return {"unresponsive": str(error)}
+        except OSError as error:
+            return {"error": _unreadable(folder, reason(error))}
 
     def _hand_over(self, folder: Path, restore_id: int, *, all_here: bool) -> None:
-        """The ranks are not where their snapshots are. So those go by way of the disk."""
+        """Snapshots are on other nodes than the ranks that need them, so pass them through the folder."""
         drafts, leads = drafts_of(folder, restore_id), self._agreement.rank == 0
-        # A node that has died writes nothing, and then our own parts would be a waste of time.
-        hope = leads and (all_here or _within(NOTICE_S, lambda: bool(names_in(drafts))))
-        if not self._agree({"hope": hope}, _first)["hope"]:
+
+        def together(task: Callable[[], dict[str, Any]], *, takes_part: bool) -> dict[str, Any]:
+            vote = self._ask_folder(folder, task, folder_worker.LONG_TIMEOUT_S) if takes_part else {}
+            if "unresponsive" in vote:  # its thread may yet read the slots, so they must not be used again
+                vote = {"error": _unreadable(folder, vote["unresponsive"])}
+            return self._agree(vote, _first)
+
+        def look() -> dict[str, Any]:
+            # A node that has died writes nothing, and then our own parts would be a waste of time.
+            return {"hope": all_here or _within(NOTICE_S, lambda: bool(names_in(drafts)))}
+
+        def write() -> dict[str, Any]:
+            self._destination(folder, restore_id).write_newest([self._slots])
+            return {}
+
+        def await_leaving_nodes() -> dict[str, Any]:
+            _within(self._setup.grace_s, lambda: not _is_a_node_leaving(drafts))
+            return {}
+
+        if not together(look, takes_part=leads)["hope"]:
             return
-        Destination(folder, restore_id, self._setup.keep, self.taints, announce).write_newest([self._slots])
-        self._agree({}, _first)
-        if leads:
-            _within(self._setup.grace_s, lambda: not _has_signs(drafts))
+        if holding(self._slots):
+            load_writer()
+        together(write, takes_part=True)
+        if leads:  # if the folder fails here, so does the listing that follows
+            self._ask_folder(folder, await_leaving_nodes, folder_worker.LONG_TIMEOUT_S)
+
+    def _destination(self, folder: Path, restore_id: int) -> Destination:
+        return Destination(folder, restore_id, self._setup.keep, self.taints, announce)
+
+    def _record(self, record: RestoreRecord) -> bool:
+        if self._memory is not None:
+            try:
+                record.write(self._memory)
+            except OSError as error:
+                summary = f"Snapshots may not outlive their rank, because {self._memory} cannot be written"
+                announce("state_unprotected", "warning", summary=f"{summary}: {reason(error)}.")
+                return False
+        return True
 
     def _fence_and_list(self, folder: Path) -> dict[str, Any]:
-        try:
-            folders.fence(folder, self.restore_id)
-            for taint in self.taints:
-                taint.record(folder)
-        except OSError as error:
-            summary = f"Copies cannot be written to {folder}: {reason(error)}. Training goes on."
-            announce("state_not_copied", "error", summary=summary)
-        try:
+        def task() -> dict[str, Any]:
+            self._destination(folder, self.restore_id).fence()
             return {"copies": folders.copies_in(folder)}
-        except OSError as error:
-            return {"error": f"{folder} may hold saved state, and cannot be read: {reason(error)}."}
+
+        short = self._memory_suffices
+        return self._ask_folder(
+            folder, task, folder_worker.SHORT_TIMEOUT_S if short else folder_worker.LONG_TIMEOUT_S
+        )
+
+    def _read_file(self, *arguments: Any) -> io.BytesIO:
+        return self._worker.run(lambda: read_file(*arguments), folder_worker.LONG_TIMEOUT_S)
 
     def _candidates(self) -> list[Candidate]:
         """Newest first, and memory before disk."""
@@ -170,9 +248,8 @@ class Restoring:
             raise Damaged(f"{folders.HEADER} cannot be read")
         if rank >= copy.world_size:  # a new rank must not draw another's random numbers
             objects = {name: each for name, each in objects.items() if name != generators.NAME}
-        return Loading(
-            objects, Source.on_disk(Reader(self._path(copy.key), copy.world_size), rank % copy.world_size)
-        )
+        reader = Reader(self._path(copy.key), copy.world_size, self._read_file)
+        return Loading(objects, Source.on_disk(reader, rank % copy.world_size))
 
     def _path(self, key: Key) -> Path:
         assert self.folder is not None
@@ -187,11 +264,15 @@ class Restoring:
         self.whole = {key: self.whole[key] for key in policy.usable(self.whole, self.taints)}
         for slot in self._slots:
             if slot.label is None or slot.label.key not in self.whole:
-                slot.relabel(None)
+                with contextlib.suppress(OSError):  # then `save` cannot use the slot either, and says so
+                    slot.relabel(None)
         step = chosen.key.step if chosen else 0
         runtime.current().resume_at(step)
         if self._agreement.rank != 0:
             return
+        if self._unresponsive is not None:
+            summary = f"Resuming from memory, without {self.folder}: {self._unresponsive}."
+            announce("state_not_copied", "error", summary=summary)
         for flaw in self._flaws:
             announce("state_damaged", "error", summary=f"Going back to older state, because {flaw}.")
         # Nothing has been saved since these were found.
@@ -251,7 +332,7 @@ def _count_surveys(votes: list[dict[str, Any]]) -> dict[str, Any]:
     # A rank begins a snapshot only when the one before is whole.
     once_whole = [key for keys in held for key in keys if key.serial > 1 or not seated]
     return votes[0] | {
-        "era": max(votes[0]["era"], *stamps),
+        "era": max(votes[0]["era"], *stamps, *(key.restore_id for keys in held for key in keys)),
         "stamp": max(stamps) or votes[0]["era"],
         "moved": not seated or len(stamps) > 1,
         "all_here": any(ranks >= world_size for world_size, ranks in sizes.items()),
@@ -259,7 +340,12 @@ def _count_surveys(votes: list[dict[str, Any]]) -> dict[str, Any]:
         "whole": [(key, sorted(checks)) for key, checks in whole.items()],
         "remains": max(once_whole, default=None),
         "garbled": any(vote["garbled"] for vote in votes),
+        "all_have_memory": all(vote.get("has_memory", True) for vote in votes),
     }
+
+
+def _unreadable(folder: Path | None, why: str) -> str:
+    return f"{folder} may hold saved state, and cannot be read: {why}."
 
 
 def _first(votes: list[dict[str, Any]]) -> dict[str, Any]:
@@ -267,12 +353,13 @@ def _first(votes: list[dict[str, Any]]) -> dict[str, Any]:
     return {name: value for vote in reversed(votes) for name, value in vote.items()}
 
 
-def _has_signs(drafts: Path) -> bool:
+def _is_a_node_leaving(drafts: Path) -> bool:
     return any(name.startswith(LEAVING) for name in names_in(drafts))
 
 
 def _within(seconds: float, condition: Callable[[], bool]) -> bool:
     deadline = time.monotonic() + seconds
     while not (met := condition()) and time.monotonic() < deadline:
+        note_progress()
         time.sleep(0.02)
     return met

@@ -93,7 +93,10 @@ class Saver:
             slot = min(free, key=lambda slot: (slot.size == 0, slot.label.key if slot.label else ()))
             slot.reserve(size)
         except OSError as error:
-            self._skip(f"there is no room for {size / 2**20:.0f} MiB more ({reason(error)})")
+            if error.filename is None:
+                self._skip(f"there is no room for {size / 2**20:.0f} MiB more ({reason(error)})")
+            else:
+                self._skip(f"{error.filename} cannot be used ({reason(error)})")
             return None, SLOTS - len(free)
         return slot, SLOTS
 
@@ -105,7 +108,7 @@ class Saver:
         try:
             slot.relabel(label._replace(fingerprint=slot.fingerprint(label.total_bytes)))
         except OSError as error:
-            self._skip(f"they cannot be labelled ({reason(error)})")
+            self._skip(f"the label beside {slot.path} cannot be written ({reason(error)})")
 
     def _agree(self, step: int, due: bool, room: int) -> Plan:
         self._labelled.result()

@@ -15,10 +15,13 @@ from typing import Any
 from .. import runtime
 from ..protocol import rank as shared
 from ..protocol.saved_state import SETUP_VARIABLE, SLOTS, Setup, Taint, slots_of
+from . import folder_worker
 from .agreement import Agreement
 from .buckets import Buckets
 from .contents import capture
-from .copying import Copier, Destination, announce, load_writer, reason
+from .copying import Copier, Destination, announce, load_writer
+from .errors import StateError, Unresponsive
+from .folder_worker import FolderWorker
 from .restoring import Restoring
 from .saving import Saver
 from .slots import Slot
@@ -36,11 +39,20 @@ class Session:
         self.closed = False
         self._buckets = Buckets()
         agreement = Agreement()
-        setup, self._slots = _attach(_setup(), agreement)
+        worker = FolderWorker()
+        try:
+            setup, self._slots = _attach(_setup(worker), agreement)
+            found = Restoring(setup, agreement, self._slots, worker)
+            self.step = found.load(objects, self._buckets)
+        finally:
+            worker.finish(0.0)
         #: With no daemon's memory, nobody else can write the last copy.
         self._alone = setup.memory is None
-        found = Restoring(setup, agreement, self._slots)
-        self.step = found.load(objects, self._buckets)
+        if not found.recorded and found.folder is not None:
+            # The daemon would write a last copy, or record a taint, for the wrong restore.
+            for slot in self._slots:
+                slot.close()
+            self._alone, self._slots = True, _private_slots()
 
         self._copier = None
         if found.folder is not None:
@@ -51,13 +63,11 @@ class Session:
                 if copy.key in found.whole and set(found.whole[copy.key]) <= set(copy.verified)
             }
             fresh_at = max((copy.taken_at for copy in found.copies), default=0.0)
-            self._copier = Copier(to, agreement.rank, setup.interval_s, copied, fresh_at)
+            self._copier = Copier(to, agreement.rank, setup.interval_s, copied, fresh_at, fenced=found.fenced)
         self._saver: Saver | None = None
-        if self._alone and self._copier is None:
+        if not found.all_have_memory and self._copier is None:  # the same on all ranks
             if agreement.rank == 0:
-                summary = (
-                    "Nothing is saved: there is no daemon to hold snapshots, and HPD_SNAPSHOT_DIR is not set."
-                )
+                summary = "Nothing is saved: no daemon holds the snapshots, and HPD_SNAPSHOT_DIR is not set."
                 announce("state_unprotected", "warning", summary=summary)
             agreement.leave()
             return
@@ -85,10 +95,10 @@ class Session:
         failed = process.page[shared.FAILED_AT] or (hasattr(sys, "last_value") and not hasattr(sys, "ps1"))
         saver.stop(0.0 if hurried or failed else FAREWELL_S)
         if self._copier is not None:
-            # A thread that is still inside torch as the interpreter ends can abort the process.
-            self._copier.stop(None if self._alone else 1.0 if failed else COPIER_S)
             if self._alone:
-                self._copier.to.write_newest([self._slots])
+                self._copier.write_last(self._slots)
+            # A thread that is still inside torch as the interpreter ends can abort the process.
+            self._copier.stop(1.0 if failed else COPIER_S)
         if signal.getsignal(signal.SIGTERM) == self._terminate:
             with contextlib.suppress(ValueError):
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -115,16 +125,10 @@ class Session:
         if not failed:
             self._saver.pass_checks([check for check, verdict in verdicts.items() if verdict == "pass"])
         elif self._alone and self._copier is not None and runtime.current().attached["stress_rounds"].halts:
-            to = self._copier.to
-            taint = Taint(to.restore_id, step, failed[0])
-            self._copier.to = to._replace(taints={*to.taints, taint})
-            try:
-                taint.record(to.folder)
-            except OSError as error:
-                announce("state_not_copied", "error", summary=taint.message(to.folder, reason(error)))
+            self._copier.record(Taint(self._copier.to.restore_id, step, failed[0]))
 
 
-def _setup() -> Setup:
+def _setup(worker: FolderWorker) -> Setup:
     if (given := os.environ.get(SETUP_VARIABLE)) is not None:
         fields = json.loads(given)  # the daemon may be of a later release
         return Setup(**{name: fields[name] for name in Setup._fields if name in fields})
@@ -133,9 +137,14 @@ def _setup() -> Setup:
     # As the daemon would name the job, so that either finds the other's copies.
     spec = getattr(sys.modules.get("__main__"), "__spec__", None)
     program, *arguments = sys.argv or [""]
+    argv = [program, *arguments]
     if spec is not None and spec.name != "__main__":
-        return Setup.of(settings.load(), ["-m", spec.name.removesuffix(".__main__"), *arguments])
-    return Setup.of(settings.load(), [program, *arguments])
+        argv = ["-m", spec.name.removesuffix(".__main__"), *arguments]
+    try:  # loading the settings looks at the folder
+        return Setup.of(worker.run(settings.load, folder_worker.LONG_TIMEOUT_S), argv)
+    except Unresponsive as error:
+        folder = os.environ.get("HPD_SNAPSHOT_DIR")
+        raise StateError(f"HPD_SNAPSHOT_DIR={folder} cannot be read: {error}.") from None
 
 
 def _attach(setup: Setup, agreement: Agreement) -> tuple[Setup, list[Slot]]:
@@ -145,10 +154,16 @@ def _attach(setup: Setup, agreement: Agreement) -> tuple[Setup, list[Slot]]:
         if agreement.world_size != setup.world_size:
             why = f"the process group has {agreement.world_size} ranks "
             why += f"and the daemon started {setup.world_size}"
+        elif not all(map(os.path.lexists, paths)):
+            why = f"the daemon's files in {setup.memory} are missing, as when that folder is cleaned or full"
         elif not all(os.access(path, os.R_OK | os.W_OK) for path in paths):
             why = "this rank cannot open the daemon's memory through /proc"
         else:
             return setup, [Slot(path) for path in paths]
         summary = f"Snapshots end with their process, and only durable copies outlive it, because {why}."
         announce("state_unprotected", "warning", summary=summary)
-    return setup._replace(memory=None), [Slot(None) for _ in range(SLOTS)]
+    return setup._replace(memory=None), _private_slots()
+
+
+def _private_slots() -> list[Slot]:
+    return [Slot(None) for _ in range(SLOTS)]

@@ -5,19 +5,20 @@ present publishes the copy. `dcp.save` is a collective, so this drives its stora
 """
 
 import contextlib
+import io
 import json
 import os
 import shutil
 import threading
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint.filesystem import FileSystemWriter
+from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemWriter
 from torch.distributed.checkpoint.metadata import (
     ChunkStorageMetadata,
     Metadata,
@@ -35,6 +36,7 @@ from . import folder as folders
 from . import parts
 from .contents import Entry
 from .errors import Cancelled
+from .folder_worker import CHUNK_BYTES, note_progress
 from .parts import Part, Place
 from .shards import Piece
 from .slots import Label, Slot
@@ -44,6 +46,11 @@ BUNDLE_BYTES = 2**27
 SMALL_BYTES = 2**16
 # A bundle that has not grown for this long has lost its writer.
 STALL_S = 3.0
+# An fsync shows no progress, so it is given time by size, and a larger file is synced as it grows.
+SLOWEST_SYNC_BYTES_PER_S = 2**20
+MAX_UNSYNCED_BYTES = 2 * BUNDLE_BYTES
+# The same for a fingerprint.
+SLOWEST_HASH_BYTES_PER_S = 2**26
 
 
 def write_part(folder: Path, restore_id: int, slot: Slot, cancelled: threading.Event) -> bool:
@@ -79,10 +86,12 @@ def _write_tensors(draft: Path, slot: Slot, cancelled: threading.Event) -> Part:
     def stored_as(entry: Entry) -> object:  # tied weights are one
         return entry.offset, entry.kind, entry.shape
 
+    note_progress(next_may_take_s=slot.size / SLOWEST_HASH_BYTES_PER_S)
     contents = slot.check()
     places: dict[object, Place] = {}
     bundles: dict[Path, list[Tensor]] = {}
     for entries in _bundled(list({stored_as(entry): entry for entry in contents.entries}.values())):
+        note_progress(next_may_take_s=sum(entry.nbytes for entry in entries) / SLOWEST_HASH_BYTES_PER_S)
         tensors = [slot.tensor(entry) for entry in entries]
         prints = [parts.fingerprint(tensor) for tensor in tensors]
         name = "data-" + parts.digest([prints, [(entry.kind, entry.shape) for entry in entries]])
@@ -123,6 +132,7 @@ def _orphans(bundles: list[Path], cancelled: threading.Event) -> list[Path]:
             raise Cancelled
         before, sizes = sizes, 0
         for bundle in bundles:
+            note_progress()
             with contextlib.suppress(FileNotFoundError):
                 sizes += (_claim_of(bundle) / parts.DATA).stat().st_size
         if sizes != before:
@@ -147,7 +157,36 @@ class _Tensors:
         return self._tensors[int(item.index.fqn)]
 
 
+class _ChunkedFile(io.BufferedWriter):
+    """It shows progress within one large tensor."""
+
+    _unsynced_bytes = 0
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data)
+        for start in range(0, len(view), CHUNK_BYTES):
+            self._unsynced_bytes += super().write(view[start : start + CHUNK_BYTES])
+            note_progress()
+            if self._unsynced_bytes >= MAX_UNSYNCED_BYTES:
+                os.fsync(self.fileno())
+        return len(view)
+
+    def fileno(self) -> int:
+        """Whoever asks for it is about to sync."""
+        note_progress(next_may_take_s=self._unsynced_bytes / SLOWEST_SYNC_BYTES_PER_S)
+        self._unsynced_bytes = 0
+        return super().fileno()
+
+
+class _ChunkedFiles(FileSystem):
+    @contextlib.contextmanager
+    def create_stream(self, path: Any, mode: str) -> Generator[io.IOBase, None, None]:
+        with _ChunkedFile(io.FileIO(path, mode)) as stream:
+            yield stream
+
+
 def _write_bundle(bundle: Path, work: Path, tensors: list[Tensor], cancelled: threading.Event) -> None:
+    note_progress()
     if bundle.exists():
         return
     items = []
@@ -159,6 +198,7 @@ def _write_bundle(bundle: Path, work: Path, tensors: list[Tensor], cancelled: th
     work.mkdir()
     try:
         writer = FileSystemWriter(work, per_thread_copy_ahead=0)  # any other value opens a device
+        writer.fs = _ChunkedFiles()
         (plan,) = writer.prepare_global_plan([SavePlan(items)])
         stored = {int(each.index.fqn): each.storage_data for each in writer.write_data(plan, planner).wait()}
         spans = [(stored[number].offset, stored[number].length) for number in range(len(tensors))]
@@ -193,6 +233,7 @@ def _write_index(draft: Path, reader: parts.Reader) -> None:
     tensors: dict[str, Any] = {}
     results = []
     for pieces in reader.index().values():
+        note_progress()
         for piece, (entry, place) in pieces.items():
             whole = TensorStorageMetadata(TensorProperties(entry.dtype), torch.Size(entry.whole), [])
             tensors.setdefault(entry.name, whole).chunks.append(_chunk(piece))

@@ -1,0 +1,69 @@
+"""Use the snapshot folder from a thread, since a call on a mount that hangs cannot be interrupted.
+
+The deadline is on progress, not on a whole task: code that runs here calls `note_progress` as it goes.
+"""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
+
+from .errors import Unresponsive
+from .worker import Worker
+
+T = TypeVar("T")
+
+#: Seconds without progress. Where memory has the state, and going on without the folder loses nothing:
+SHORT_TIMEOUT_S = 10.0
+#: Where the folder is needed:
+LONG_TIMEOUT_S = 60.0
+#: The most to read or write in one call.
+CHUNK_BYTES = 2**20
+POLL_S = 0.1
+
+_thread = threading.local()
+
+
+def note_progress(*, next_may_take_s: float = 0.0) -> None:
+    """`next_may_take_s` is added to the timeout until the next call. In other threads it does nothing."""
+    if (worker := getattr(_thread, "worker", None)) is not None:
+        worker.progress = worker.progress[0] + 1, next_may_take_s
+
+
+class FolderWorker(Worker):
+    def __init__(self) -> None:
+        super().__init__("hpdaemon-folder")
+        #: How often `note_progress` has been called, and its last argument.
+        self.progress = 0, 0.0
+        self._timed_out_at: tuple[int, float] | None = None
+
+    @property
+    def stalled(self) -> bool:
+        """Whether a wait has timed out, and there has been no progress since."""
+        return self._timed_out_at == self.progress
+
+    def submit(self, task: Callable[[], T]) -> Future[T]:
+        def watched() -> T:
+            _thread.worker = self
+            try:
+                return task()
+            finally:
+                note_progress()
+
+        return super().submit(watched)
+
+    def run(self, task: Callable[[], T], timeout_s: float) -> T:
+        """Raises Unresponsive. The task then still runs, if the folder ever answers."""
+        future = self.submit(task)
+        self.wait_for(future, timeout_s)
+        return future.result()
+
+    def wait_for(self, future: Future[Any], timeout_s: float) -> None:
+        """Raises Unresponsive. It counts polls and not the clock, since the process may be suspended."""
+        seen, idle_s = self.progress, 0.0
+        while wait([future], POLL_S).not_done:
+            before, seen = seen, self.progress
+            idle_s = idle_s + POLL_S if seen == before else 0.0
+            if idle_s >= timeout_s + seen[1]:
+                self._timed_out_at = seen
+                raise Unresponsive(f"it has not answered for {idle_s:.0f} s, as when a mount hangs")

@@ -41,7 +41,7 @@ def in_common(ranks: Sequence[Snapshots]) -> dict[Key, set[str]]:
     return {key: set.intersection(*(set(held[key]) for held in ranks)) for key in whole}
 
 
-class Holding(NamedTuple):
+class RankSnapshots(NamedTuple):
     """What one rank has, after a save."""
 
     held: Snapshots  # in memory
@@ -58,7 +58,7 @@ class Plan(NamedTuple):
     copy: Key | None = None  # to be written to disk now
 
 
-def plan(ranks: Sequence[Holding]) -> Plan:
+def plan(ranks: Sequence[RankSnapshots]) -> Plan:
     whole = in_common([rank.held for rank in ranks])
     copying = sorted({rank.copying for rank in ranks if rank.copying})
     if not whole:
@@ -67,11 +67,11 @@ def plan(ranks: Sequence[Holding]) -> Plan:
     only_in_memory = {key for key in whole if not all(key in rank.copied for rank in ranks)}
     verified = sorted(newest_verified(whole))
     # The oldest has passed the most checks. Once it is on disk, a newer one may have its slot.
-    owed = [key for key in verified if key in only_in_memory]
+    verified_not_copied = [key for key in verified if key in only_in_memory]
     copy = None
     if not copying and all(rank.due for rank in ranks):
-        copy = next((key for key in (*owed, newest) if key in only_in_memory), None)
+        copy = next((key for key in (*verified_not_copied, newest) if key in only_in_memory), None)
     keep = {newest, *copying, *([copy] if copy else [])}
     if verified and len(keep) < min(rank.slots for rank in ranks) - 1:
-        keep.add(owed[0] if owed else verified[-1])
+        keep.add(verified_not_copied[0] if verified_not_copied else verified[-1])
     return Plan(sorted(keep), copy)

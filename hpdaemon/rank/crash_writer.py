@@ -33,7 +33,9 @@ class CrashWriter:
             note = {
                 "exit_code": code,
                 "errors": [_headline(link) for link in _chain(error)],
-                "traceback": shorten("".join(traceback.format_exception(error))) if _tells(error) else "",
+                "traceback": shorten("".join(traceback.format_exception(error)))
+                if _has_traceback(error)
+                else "",
             }
             with open(self._path, "w") as file:
                 json.dump(note, file)
@@ -45,7 +47,7 @@ def _exit_code(error: BaseException | None) -> int:
     return 130 if isinstance(error, KeyboardInterrupt) else int(error is not None)
 
 
-def _tells(error: BaseException) -> bool:
+def _has_traceback(error: BaseException) -> bool:
     return not isinstance(error, SystemExit) or error.__context__ is not None
 
 

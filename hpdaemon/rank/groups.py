@@ -18,7 +18,7 @@ _CALLS_KEPT = 4
 # The recorder keeps a record of each group that there has ever been, and reading it holds the GIL.
 _SHARE_FOR_COUNTERS = 0.005
 # Stress rounds have a group of their own, whose short timeout does not end the job.
-_OURS = "hpdaemon_stress"
+_STRESS_GROUP = "hpdaemon_stress"
 _LOSSES = {
     "hang_diagnosis": "A hang's culprit may go unnamed",
     "group_timeouts": "HPD_HANG_TIMEOUT=auto may leave a hang to torch's own timeout",
@@ -90,7 +90,7 @@ class Groups:
         self, backends: list[_Backend], function: str | None, arguments: dict[str, Any]
     ) -> Iterator[Group]:
         entries = recorder.entries({backend.name for backend in backends})
-        entries = [entry for entry in entries if entry.description != _OURS]
+        entries = [entry for entry in entries if entry.description != _STRESS_GROUP]
         calls = defaultdict(list)
         for entry, skipped in _with_skips(entries):
             calls[entry.group, entry.backend].append((entry, skipped))
@@ -115,7 +115,7 @@ class Groups:
         if self._dist.is_available():
             with _optional("hang_diagnosis"), contextlib.suppress(RuntimeError):  # being made or destroyed
                 for group, ranks in groups.members().items():
-                    if group.group_desc != _OURS:
+                    if group.group_desc != _STRESS_GROUP:
                         found += (_Backend(group, ranks, *each) for each in groups.backends(group).items())
         for name in {backend.name for backend in found} - self._checked:
             self._checked.add(name)

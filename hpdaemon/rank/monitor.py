@@ -47,7 +47,7 @@ class MonitorThread:
         self._forwards: Forwards | None = None
         self._groups: Groups | None = None
         self._step_at = 0
-        self._signs: tuple[int, int, int] | None = None
+        self._counters: tuple[int, int, int] | None = None
         self._listener: socket.socket | None = None
         self._can_look = True
         self._reported: set[tuple[str, type]] = set()
@@ -150,7 +150,7 @@ class MonitorThread:
     def _look(self, asked: bool) -> None:
         page, forwards, groups = self._page, self._forwards, self._groups
         if self._step_at != page[shared.STEP_AT]:
-            self._step_at, self._signs = page[shared.STEP_AT], None
+            self._step_at, self._counters = page[shared.STEP_AT], None
             page[progress.IN_ROUND] = page[progress.BLOCKED_SINCE] = 0
             if forwards is not None:
                 forwards.pause()
@@ -163,12 +163,12 @@ class MonitorThread:
         if forwards is not None:
             forwards.poll()
         traffic = groups.traffic(fresh=asked)
-        signs = forwards.count if forwards else 0, traffic.total, in_round
+        counters = forwards.count if forwards else 0, traffic.total, in_round
         # With nothing to compare against, there may have been progress up to this moment.
-        if signs != self._signs:
-            self._signs = signs
+        if counters != self._counters:
+            self._counters = counters
             page[progress.ACTIVE_AT], page[progress.BLOCKED_SINCE] = time.monotonic_ns(), 0
-            page[progress.SEEN_ACTIVE] |= any((forwards and forwards.seen, *signs[1:]))
+            page[progress.SEEN_ACTIVE] |= any((forwards and forwards.seen, *counters[1:]))
             page[progress.GROUP_TIMEOUT_MS] = int(groups.shortest_timeout_s() * 1000)
         elif traffic.unfinished - {"gloo"}:  # a device's stream may block its rank anywhere
             self._note_blocked()

@@ -40,7 +40,7 @@ class State:
         """Load the newest state that is whole and not suspect. Returns its step, or 0 if there is none."""
         attached = runtime.current().attached
         if (earlier := attached.pop("state", None)) is not None:  # as when a notebook's cell is run again
-            earlier.make_way()
+            earlier.release()
         self._session = attached["state"] = Session(self._objects)
         return self._session.step
 

@@ -24,18 +24,21 @@ class Source(NamedTuple):
     #: What the other ranks held of a sharded tensor.
     pieces: Callable[[Entry, Piece], Iterable[tuple[Piece, Tensor]]]
     #: Whether `read` gives views of a slot, which a later save overwrites.
-    lent: bool
+    gives_views: bool
 
     @classmethod
     def in_memory(cls, slot: Slot) -> Source:
         contents = slot.check()
-        return cls(contents, lambda n: slot.tensor(contents.entries[n]), lambda *_: (), lent=True)
+        return cls(contents, lambda n: slot.tensor(contents.entries[n]), lambda *_: (), gives_views=True)
 
     @classmethod
     def on_disk(cls, reader: Reader, rank: int) -> Source:
         contents, places = reader.part(rank)
         return cls(
-            contents, lambda n: reader.tensor(contents.entries[n], places[n]), reader.pieces, lent=False
+            contents,
+            lambda n: reader.tensor(contents.entries[n], places[n]),
+            reader.pieces,
+            gives_views=False,
         )
 
 
@@ -53,7 +56,7 @@ class Loading:
         if any(entry.sharding for entry in source.contents.entries):
             self._present = {p: t for name, each in objects.items() for p, t in _tensors(each, name)}
         self._layouts = {(s.whole, s.layout): t for t in self._present.values() if (s := shards.split(t)[1])}
-        self._lent: set[int] = set()  # addresses within the slot
+        self._view_addresses: set[int] = set()  # addresses within the slot
         self._states = {name: self._build(name, each) for name, each in objects.items()}
 
     def load(self) -> None:
@@ -66,7 +69,7 @@ class Loading:
                 ) from error
             for parameter in each.parameters() if isinstance(each, torch.nn.Module) else ():
                 # A module may assign what it is given, where torch's own copy it.
-                if type(parameter) is torch.nn.Parameter and parameter.data_ptr() in self._lent:
+                if type(parameter) is torch.nn.Parameter and parameter.data_ptr() in self._view_addresses:
                     parameter.data = parameter.data.clone()
 
     def _build(self, name: str, each: Any) -> Any:
@@ -82,10 +85,12 @@ class Loading:
             if entry.sharding is not None:
                 return self._shard(number, entry)
             values = source.read(number)
-            if source.lent and type(parameter) is torch.nn.Parameter:  # saves a copy of the whole model
-                self._lent.add(values.data_ptr())
+            if (
+                source.gives_views and type(parameter) is torch.nn.Parameter
+            ):  # saves a copy of the whole model
+                self._view_addresses.add(values.data_ptr())
                 return values
-            values = _laid_out(values, entry) if source.lent or entry.strides else values
+            values = _laid_out(values, entry) if source.gives_views or entry.strides else values
             return values if _moves(each, entry) else _on_device(values, entry.device)
 
         state = tree.build(node, tensor, source.read)

@@ -26,7 +26,7 @@ from .parts import Reader, read_file
 from .slots import Slot, holding, slot_with
 
 # How long a node that the job has left behind may take to say that it is writing its parts.
-NOTICE_S = 2.0
+LEAVING_TIMEOUT_S = 2.0
 
 
 class Candidate(NamedTuple):
@@ -51,8 +51,8 @@ class Restoring:
         self.restore_id: int = survey["era"] + 1
         self.all_have_memory: bool = survey.get("all_have_memory", self._memory is not None)
         #: The newest snapshot that has been whole, if any rank still has its part of one.
-        self._remains = survey["remains"] and Key(*survey["remains"])
-        self._flaws: list[str] = ["a snapshot's label in memory is garbled"] * survey["garbled"]
+        self._newest_partial = survey["remains"] and Key(*survey["remains"])
+        self._damage: list[str] = ["a snapshot's label in memory is garbled"] * survey["garbled"]
         if self.folder is not None and (self._moved or survey["signs"]):
             self._hand_over(self.folder, survey["stamp"], all_here=survey["all_here"])
         #: False if the daemon cannot be told of this restore.
@@ -81,9 +81,9 @@ class Restoring:
             except Unresponsive as error:
                 vote = {"error": _unreadable(self.folder, f"{error} (rank {self._agreement.rank})")}
             except StateError as error:
-                vote = {"error": self._misfit(what, error)}
+                vote = {"error": self._mismatch(what, error)}
             if damage := self._agree(vote, _first).get("damage"):
-                self._flaws.append(damage)
+                self._damage.append(damage)
                 if candidate.copy is None:
                     del self.whole[candidate.key]
                 continue
@@ -92,17 +92,17 @@ class Restoring:
             try:
                 loading.load()
             except StateError as error:
-                raise StateError(self._misfit(what, error)) from error.__cause__
-            self._settle(candidate, where)
+                raise StateError(self._mismatch(what, error)) from error.__cause__
+            self._finish(candidate, where)
             return candidate.key.step
         if self._unresponsive is not None:
-            self._flaws.append(f"{self.folder} cannot be read: {self._unresponsive}")
-        if self._flaws:
+            self._damage.append(f"{self.folder} cannot be read: {self._unresponsive}")
+        if self._damage:
             way_out = f" To start from step 0, move {self.folder} away." if self.copies else ""
             raise StateError(
-                f"Saved state exists and none of it can be read: {'; '.join(self._flaws)}.{way_out}"
+                f"Saved state exists and none of it can be read: {'; '.join(self._damage)}.{way_out}"
             )
-        self._settle(None, "")
+        self._finish(None, "")
         return 0
 
     def _agree(self, vote: dict[str, Any], count: Any) -> dict[str, Any]:
@@ -178,7 +178,7 @@ class Restoring:
 
         def look() -> dict[str, Any]:
             # A node that has died writes nothing, and then our own parts would be a waste of time.
-            return {"hope": all_here or _within(NOTICE_S, lambda: bool(names_in(drafts)))}
+            return {"hope": all_here or _within(LEAVING_TIMEOUT_S, lambda: bool(names_in(drafts)))}
 
         def write() -> dict[str, Any]:
             self._destination(folder, restore_id).write_newest([self._slots])
@@ -255,11 +255,11 @@ class Restoring:
         assert self.folder is not None
         return self.folder / str(key)
 
-    def _misfit(self, what: str, error: StateError) -> str:
+    def _mismatch(self, what: str, error: StateError) -> str:
         way_out = "Undo the change, or give the job another name in HPD_JOB to start from step 0."
         return f"The saved state ({what}) does not fit: {str(error).rstrip('.')}. It is untouched. {way_out}"
 
-    def _settle(self, chosen: Candidate | None, where: str) -> None:
+    def _finish(self, chosen: Candidate | None, where: str) -> None:
         """Give up what is of no more use, and say what has happened."""
         self.whole = {key: self.whole[key] for key in policy.usable(self.whole, self.taints)}
         for slot in self._slots:
@@ -273,17 +273,18 @@ class Restoring:
         if self._unresponsive is not None:
             summary = f"Resuming from memory, without {self.folder}: {self._unresponsive}."
             announce("state_not_copied", "error", summary=summary)
-        for flaw in self._flaws:
-            announce("state_damaged", "error", summary=f"Going back to older state, because {flaw}.")
+        for damage in self._damage:
+            announce("state_damaged", "error", summary=f"Going back to older state, because {damage}.")
         # Nothing has been saved since these were found.
         taints = [
             taint for taint in self.taints if chosen is None or chosen.key.restore_id <= taint.restore_id
         ]
         if taints:
             self._tell_rollback(step, max(taints), verified=chosen is not None)
-        elif chosen is None and self._remains:
+        elif chosen is None and self._newest_partial:
             why = "no durable copy was finished" if self.folder else "HPD_SNAPSHOT_DIR is not set"
-            summary = f"Starting from step 0: step {self._remains.step} was only in the memory of nodes that "
+            lost = self._newest_partial.step
+            summary = f"Starting from step 0: step {lost} was only in the memory of nodes that "
             announce("state_lost", "error", summary=f"{summary}have changed since, and {why}.")
         elif chosen is None:
             place = "" if self.folder is None else f" in {self.folder}"
@@ -308,8 +309,13 @@ class Restoring:
         summary = f"Restored step {chosen.key.step} from {where}."
         if world_size != self._agreement.world_size:
             summary += f" The world size was {world_size} and is {self._agreement.world_size}."
-        if self._moved and not self.taints and self._remains and self._remains.step > chosen.key.step + 1:
-            summary += f" Newer state, up to step {self._remains.step}, was lost with a node."
+        if (
+            self._moved
+            and not self.taints
+            and self._newest_partial
+            and self._newest_partial.step > chosen.key.step + 1
+        ):
+            summary += f" Newer state, up to step {self._newest_partial.step}, was lost with a node."
         announce(
             "state_restored",
             "info",
@@ -325,16 +331,18 @@ def _count_surveys(votes: list[dict[str, Any]]) -> dict[str, Any]:
     if "error" in votes[0]:
         return votes[0]
     held = [{Key(*key): checks for key, checks in vote["held"]} for vote in votes]
-    stamps = {vote["stamp"] for vote in votes}
-    seated = all(seat == [rank, len(votes)] for rank, vote in enumerate(votes) for seat in vote["seats"])
+    recorded_ids = {vote["stamp"] for vote in votes}
+    same_ranks = all(
+        saved_as == [rank, len(votes)] for rank, vote in enumerate(votes) for saved_as in vote["seats"]
+    )
     sizes = Counter(world_size for vote in votes for _, world_size in vote["seats"])
-    whole = policy.in_common(held) if seated else {}
+    whole = policy.in_common(held) if same_ranks else {}
     # A rank begins a snapshot only when the one before is whole.
-    once_whole = [key for keys in held for key in keys if key.serial > 1 or not seated]
+    once_whole = [key for keys in held for key in keys if key.serial > 1 or not same_ranks]
     return votes[0] | {
-        "era": max(votes[0]["era"], *stamps, *(key.restore_id for keys in held for key in keys)),
-        "stamp": max(stamps) or votes[0]["era"],
-        "moved": not seated or len(stamps) > 1,
+        "era": max(votes[0]["era"], *recorded_ids, *(key.restore_id for keys in held for key in keys)),
+        "stamp": max(recorded_ids) or votes[0]["era"],
+        "moved": not same_ranks or len(recorded_ids) > 1,
         "all_here": any(ranks >= world_size for world_size, ranks in sizes.items()),
         "taints": sorted({tuple(taint) for vote in votes for taint in vote["taints"]}),
         "whole": [(key, sorted(checks)) for key, checks in whole.items()],

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from ..policy import snapshot_choice as policy
-from ..policy.snapshot_choice import Holding, Plan
+from ..policy.snapshot_choice import Plan, RankSnapshots
 from ..protocol.saved_state import SLOTS, Key
 from .agreement import Agreement, StoreGone
 from .contents import Capture
@@ -44,7 +44,7 @@ class Saver:
         self._copier = copier
         self._worker = Worker("hpdaemon-snapshots")
         self._labelled: Future[None] = self._worker.submit(lambda: None)
-        self._planned = self._worker.submit(lambda: policy.plan([Holding(whole)]))
+        self._planned = self._worker.submit(lambda: policy.plan([RankSnapshots(whole)]))
         self._skipped = False
 
     def save(self, step: int, capture: Capture) -> None:
@@ -56,7 +56,7 @@ class Saver:
             return
         self._serial += 1
         key, size = Key(self._restore_id, self._serial, step), capture.nbytes + len(text)
-        slot, room = self._free_slot(plan.keep, size)
+        slot, usable_slots = self._free_slot(plan.keep, size)
         if slot is not None:
             events = slot.fill(capture, text)
             label = Label(
@@ -67,7 +67,7 @@ class Saver:
             else:
                 self._label(slot, label, events)
         due = self._copier is not None and self._copier.is_due()
-        self._planned = self._worker.submit(functools.partial(self._agree, step, due, room))
+        self._planned = self._worker.submit(functools.partial(self._agree, step, due, usable_slots))
 
     def pass_checks(self, checks: Collection[str]) -> None:
         """A round has passed on this rank, after all the snapshots that it has."""
@@ -78,10 +78,10 @@ class Saver:
         if self._copier is not None:
             self._copier.pass_checks(checks)
 
-    def stop(self, patience_s: float) -> None:
+    def stop(self, timeout_s: float) -> None:
         """Finish the last snapshot, and wait this long for the other ranks to have done so."""
-        wait([self._labelled], max(patience_s, 1.0))
-        wait([self._worker.submit(self._agreement.leave)] if patience_s else [], patience_s)
+        wait([self._labelled], max(timeout_s, 1.0))
+        wait([self._worker.submit(self._agreement.leave)] if timeout_s else [], timeout_s)
         self._agreement.cancelled.set()
         self._worker.finish(1.0)
 
@@ -110,7 +110,7 @@ class Saver:
         except OSError as error:
             self._skip(f"the label beside {slot.path} cannot be written ({reason(error)})")
 
-    def _agree(self, step: int, due: bool, room: int) -> Plan:
+    def _agree(self, step: int, due: bool, usable_slots: int) -> Plan:
         self._labelled.result()
         copier = self._copier
         copying = copier and copier.copying  # first: it is cleared after `copied` is set
@@ -120,7 +120,7 @@ class Saver:
             list(copier.copied) if copier else [],
             copying,
             due,
-            room,
+            usable_slots,
         ]
         steps, keep, copy = self._agreement.agree("State.save() at the same steps", vote, _count)
         if len(steps) > 1:
@@ -142,7 +142,7 @@ class Saver:
 
 def _count(votes: list[Any]) -> list[Any]:
     ranks = [
-        Holding(
+        RankSnapshots(
             {Key(*k): checks for k, checks in held},
             {Key(*k) for k in copied},
             copying and Key(*copying),

@@ -27,9 +27,9 @@ from .saving import Saver
 from .slots import Slot
 
 # How long a rank that has finished waits for the others to finish their last snapshot.
-FAREWELL_S = 5.0
+LAST_SNAPSHOT_TIMEOUT_S = 5.0
 # And for its background copy to notice that it is cancelled.
-COPIER_S = 60.0
+COPIER_TIMEOUT_S = 60.0
 
 
 class Session:
@@ -47,12 +47,12 @@ class Session:
         finally:
             worker.finish(0.0)
         #: With no daemon's memory, nobody else can write the last copy.
-        self._alone = setup.memory is None
+        self._no_daemon = setup.memory is None
         if not found.recorded and found.folder is not None:
             # The daemon would write a last copy, or record a taint, for the wrong restore.
             for slot in self._slots:
                 slot.close()
-            self._alone, self._slots = True, _private_slots()
+            self._no_daemon, self._slots = True, _private_slots()
 
         self._copier = None
         if found.folder is not None:
@@ -74,10 +74,10 @@ class Session:
         self._saver = Saver(found.restore_id, agreement, self._slots, found.whole, self._copier)
         runtime.current().attached.setdefault("round_listeners", []).append(self._after_round)
         atexit.register(self.close)
-        if self._alone:
+        if self._no_daemon:
             load_writer()  # neither a signal handler nor an ending interpreter can import it safely
         # A script with a handler of its own ends by itself, and so gets to `close`.
-        if self._alone and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        if self._no_daemon and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             with contextlib.suppress(ValueError):  # not the main thread
                 signal.signal(signal.SIGTERM, self._terminate)
 
@@ -85,7 +85,7 @@ class Session:
         if self._saver is not None:
             self._saver.save(step, capture(self._objects, self._buckets.orders()))
 
-    def close(self, *, hurried: bool = False) -> None:
+    def close(self, *, terminating: bool = False) -> None:
         saver, self._saver, self.closed = self._saver, None, True
         if saver is None or os.getpid() != self._pid:
             return
@@ -93,17 +93,17 @@ class Session:
         process.attached["round_listeners"].remove(self._after_round)
         atexit.unregister(self.close)
         failed = process.page[shared.FAILED_AT] or (hasattr(sys, "last_value") and not hasattr(sys, "ps1"))
-        saver.stop(0.0 if hurried or failed else FAREWELL_S)
+        saver.stop(0.0 if terminating or failed else LAST_SNAPSHOT_TIMEOUT_S)
         if self._copier is not None:
-            if self._alone:
+            if self._no_daemon:
                 self._copier.write_last(self._slots)
             # A thread that is still inside torch as the interpreter ends can abort the process.
-            self._copier.stop(1.0 if failed else COPIER_S)
+            self._copier.stop(1.0 if failed else COPIER_TIMEOUT_S)
         if signal.getsignal(signal.SIGTERM) == self._terminate:
             with contextlib.suppress(ValueError):
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
-    def make_way(self) -> None:
+    def release(self) -> None:
         """For another session. At exit the slots are left alone, since unpinning waits for the device."""
         self.close()
         if self._copier is None or self._copier.copying is None:
@@ -114,7 +114,7 @@ class Session:
         if self._saver is None and os.getpid() == self._pid:
             return  # `close` is writing already, and the process ends after it
         try:
-            self.close(hurried=True)
+            self.close(terminating=True)
         finally:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
@@ -124,7 +124,9 @@ class Session:
         failed = [check for check, verdict in verdicts.items() if verdict == "sdc"]
         if not failed:
             self._saver.pass_checks([check for check, verdict in verdicts.items() if verdict == "pass"])
-        elif self._alone and self._copier is not None and runtime.current().attached["stress_rounds"].halts:
+        elif (
+            self._no_daemon and self._copier is not None and runtime.current().attached["stress_rounds"].halts
+        ):
             self._copier.record(Taint(self._copier.to.restore_id, step, failed[0]))
 
 

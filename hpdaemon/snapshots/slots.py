@@ -22,7 +22,7 @@ from torch import Tensor
 from .. import processes, runtime
 from ..protocol.saved_state import FORMAT, Key
 from ..runtime.devices import mark
-from . import room
+from . import memory_limit
 from .contents import Capture, Contents, Entry
 from .errors import Damaged
 
@@ -81,7 +81,7 @@ class Slot:
         self._unmap()
         try:
             if self.size < size:
-                room.allocate(self._opened(), size + SLACK_BYTES)
+                memory_limit.allocate(self._opened(), size + SLACK_BYTES)
             self._mapped()
         except OSError:
             os.ftruncate(self._opened(), 0)

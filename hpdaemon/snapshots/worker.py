@@ -22,10 +22,10 @@ class Worker:
         self._tasks.put((future, task))
         return future
 
-    def finish(self, patience_s: float | None) -> None:
+    def finish(self, timeout_s: float | None) -> None:
         """End the thread once its tasks are done."""
         self._tasks.put(None)
-        self._thread.join(patience_s)
+        self._thread.join(timeout_s)
 
     def _serve(self) -> None:
         for future, task in iter(self._tasks.get, None):

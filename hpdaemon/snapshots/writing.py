@@ -93,16 +93,16 @@ def _write_tensors(draft: Path, slot: Slot, cancelled: threading.Event) -> Part:
     for entries in _bundled(list({stored_as(entry): entry for entry in contents.entries}.values())):
         note_progress(next_may_take_s=sum(entry.nbytes for entry in entries) / SLOWEST_HASH_BYTES_PER_S)
         tensors = [slot.tensor(entry) for entry in entries]
-        prints = [parts.fingerprint(tensor) for tensor in tensors]
-        name = "data-" + parts.digest([prints, [(entry.kind, entry.shape) for entry in entries]])
-        places |= {stored_as(entry): Place(name, n, prints[n]) for n, entry in enumerate(entries)}
+        fingerprints = [parts.fingerprint(tensor) for tensor in tensors]
+        name = "data-" + parts.digest([fingerprints, [(entry.kind, entry.shape) for entry in entries]])
+        places |= {stored_as(entry): Place(name, n, fingerprints[n]) for n, entry in enumerate(entries)}
         bundles[draft / name] = tensors
 
     # Replicas share the work: whoever makes a bundle's working folder writes it.
     for bundle, tensors in bundles.items():
         with contextlib.suppress(FileExistsError):
-            _write_bundle(bundle, _claim_of(bundle), tensors, cancelled)
-    for bundle in _orphans(list(bundles), cancelled):
+            _write_bundle(bundle, _work_folder_of(bundle), tensors, cancelled)
+    for bundle in _await_bundles(list(bundles), cancelled):
         _write_bundle(bundle, draft.with_name(os.urandom(8).hex()), bundles[bundle], cancelled)
     return Part(contents, [places[stored_as(entry)] for entry in contents.entries])
 
@@ -120,11 +120,11 @@ def _bundled(entries: list[Entry]) -> Iterator[list[Entry]]:
     yield from filter(None, (bundle, [entry for entry in entries if entry.nbytes < SMALL_BYTES]))
 
 
-def _claim_of(bundle: Path) -> Path:
+def _work_folder_of(bundle: Path) -> Path:
     return bundle.parent.with_name(f"{bundle.parent.name}-{bundle.name}")
 
 
-def _orphans(bundles: list[Path], cancelled: threading.Event) -> list[Path]:
+def _await_bundles(bundles: list[Path], cancelled: threading.Event) -> list[Path]:
     """Wait for the bundles that others are writing. Returns those that nobody will finish."""
     sizes, grew_at = 0, time.monotonic()
     while (bundles := [b for b in bundles if not b.exists()]) and time.monotonic() - grew_at < STALL_S:
@@ -134,7 +134,7 @@ def _orphans(bundles: list[Path], cancelled: threading.Event) -> list[Path]:
         for bundle in bundles:
             note_progress()
             with contextlib.suppress(FileNotFoundError):
-                sizes += (_claim_of(bundle) / parts.DATA).stat().st_size
+                sizes += (_work_folder_of(bundle) / parts.DATA).stat().st_size
         if sizes != before:
             grew_at = time.monotonic()
     return bundles

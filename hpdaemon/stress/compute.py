@@ -37,13 +37,13 @@ def check(
     with devices.selected(device), devices.full_precision(device), torch.no_grad():
         deadline = time.monotonic() + time_budget_s * (1 - SLACK)
         spare = devices.spare_bytes(device) if in_job else devices.free_bytes(device) // 2
-        room = min(memory_budget_bytes, spare)
-        if room < LEAST_BYTES:
+        budget_bytes = min(memory_budget_bytes, spare)
+        if budget_bytes < LEAST_BYTES:
             raise CannotJudge(
                 f"too little memory: {spare} bytes can be spared and the budget is {memory_budget_bytes}; "
                 f"the check needs {LEAST_BYTES}"
             )
-        run = _Run(torch.Generator(device).manual_seed(seed), room)
+        run = _Run(torch.Generator(device).manual_seed(seed), budget_bytes)
         try:
             run.memory(time.monotonic() + time_budget_s * MEMORY_SHARE)
             types = devices.float_types(device)
@@ -63,22 +63,22 @@ def check(
 
 
 class _Run:
-    def __init__(self, generator: torch.Generator, room: int) -> None:
+    def __init__(self, generator: torch.Generator, budget_bytes: int) -> None:
         self._generator = generator
-        self._room = room
+        self._budget_bytes = budget_bytes
         self.rounds_fp32 = False
         self.evidence: dict[str, Any] = {"sizes": {}, "products": 0, "memory_bytes": 0}
 
     def memory(self, deadline: float) -> None:
         """Fill blocks with words that depend on their address, read them back, and again inverted."""
-        block_bytes = min(self._room // 8, 2**19 if self._generator.device.type == "cpu" else 2**26)
+        block_bytes = min(self._budget_bytes // 8, 2**19 if self._generator.device.type == "cpu" else 2**26)
         pattern = patterns.random_words(block_bytes // 8, torch.int64, self._generator)
         expected = torch.empty_like(pattern)
         blocks: list[Tensor] = []
         began = time.monotonic()
         writing_until = began + (deadline - began) / 3
         while not blocks or (
-            (len(blocks) + 3) * block_bytes < self._room and time.monotonic() < writing_until
+            (len(blocks) + 3) * block_bytes < self._budget_bytes and time.monotonic() < writing_until
         ):
             blocks.append(pattern ^ len(blocks))
         for inversion in (0, -1):
@@ -106,7 +106,7 @@ class _Run:
             product = product._replace(expected=self._verify(product))
             now = time.monotonic()
             too_slow = now + 8 * (now - began) > patterns_until
-            if too_slow or n == LARGEST or BYTES_PER_ELEMENT * (2 * n) ** 2 > self._room:
+            if too_slow or n == LARGEST or BYTES_PER_ELEMENT * (2 * n) ** 2 > self._budget_bytes:
                 break
             n *= 2
         self.evidence["sizes"][FORMATS[dtype].name] = n

@@ -88,10 +88,12 @@ def spare_bytes(device: torch.device) -> int:
             f"too little memory: the check needs {LEAST_UNRESERVED_BYTES} bytes outside torch's cache, "
             f"and has {unreserved}"
         )
-    return int(min(max(_cached_room(device), unreserved * DRIVER_SHARE), unreserved * MOST_DRIVER_SHARE))
+    return int(
+        min(max(_usable_cache_bytes(device), unreserved * DRIVER_SHARE), unreserved * MOST_DRIVER_SHARE)
+    )
 
 
-def _cached_room(device: torch.device) -> int:
+def _usable_cache_bytes(device: torch.device) -> int:
     """Half of torch's large free blocks, and so little that a tensor of a quarter of it fits into each."""
     module = torch.get_device_module(device)
     try:
@@ -155,9 +157,9 @@ def free_host_bytes(root: Path = Path("/")) -> int:
         for group in (own, *own.parents):
             folder = root / "sys/fs/cgroup" / mount / group
             with contextlib.suppress(OSError, ValueError):  # not mounted here, or "max"
-                room = int((folder / limit).read_text()) - int((folder / used).read_text())
-                if room < free:
-                    free = min(free, room + _figure(folder / "memory.stat", cache))
+                below_limit = int((folder / limit).read_text()) - int((folder / used).read_text())
+                if below_limit < free:
+                    free = min(free, below_limit + _figure(folder / "memory.stat", cache))
     return max(free, 0)
 
 

@@ -39,7 +39,7 @@ class Entry:
     writes_parameters: bool = False
     #: The parts that have replayed exactly here, and the checks that have ever differed with no one to blame.
     proven: set[str] = field(default_factory=set)
-    doubted: set[str] = field(default_factory=set)
+    irreproducible: set[str] = field(default_factory=set)
 
 
 def known() -> weakref.WeakKeyDictionary[Module, Entry]:

@@ -20,7 +20,7 @@ TURNS_PER_GROUP = 16
 
 def check(peers: Peers, device: torch.device, memory_budget_bytes: int) -> Result:
     """One detection, on all ranks at once."""
-    turn = peers.turns = max(peers.poll("hccs/turn", peers.turns).values()) + 1
+    turn = peers.turns = max(peers.gather("hccs/turn", peers.turns).values()) + 1
     peers.find_local()
     to, sources = links.partners(peers.rank, peers.world, peers.local, turn - 1)
     # Only between nodes do partners change. A device has room for those of one turn.
@@ -28,11 +28,11 @@ def check(peers: Peers, device: torch.device, memory_budget_bytes: int) -> Resul
     peers.connect("hccs", device, partners=max(len(to), len(sources)), afresh=afresh)
 
     # All that can fail on one rank comes first, so that no other is left waiting in a transfer.
-    trouble, wire = "", peers.wire
+    trouble, transport_device = "", peers.transport_device
     try:
-        with devices.selected(wire):
-            _require_memory(wire, len(to) + len(sources), memory_budget_bytes)
-            base = _base(turn).to(wire)
+        with devices.selected(transport_device):
+            _require_memory(transport_device, len(to) + len(sources), memory_budget_bytes)
+            base = _base(turn).to(transport_device)
             send = {peer: _payload(base, peers.rank, peer) for peer in to}
             receive = {peer: torch.zeros_like(base) for peer in sources}
             term = base // (2 * peers.world)  # so that the sum cannot overflow
@@ -43,7 +43,7 @@ def check(peers: Peers, device: torch.device, memory_budget_bytes: int) -> Resul
 
     seen: dict[str, Any] = {}
     try:
-        with devices.selected(wire):
+        with devices.selected(transport_device):
             peers.all_reduce(total)
             peers.exchange(send, receive)
             for peer, got in receive.items():
@@ -55,7 +55,7 @@ def check(peers: Peers, device: torch.device, memory_budget_bytes: int) -> Resul
     except Exception as error:
         seen["error"] = explain(error)
 
-    result = _judge(peers, peers.poll("hccs/seen", seen))
+    result = _judge(peers, peers.gather("hccs/seen", seen))
     result.evidence |= {"links_tested": len(to) + len(sources), "partners": sorted({*to, *sources})}
     if device.type == "npu" and result.verdict == "pass" and not result.sdc_elsewhere:
         with devices.selected(device):

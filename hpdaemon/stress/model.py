@@ -33,7 +33,7 @@ class ModelCheck:
         self.armed = False
         #: What the audit took, so that ranks can allow for one that has to repeat it.
         self.audit_s = 0.0
-        self._subjects: dict[Module, _Subject] = {}
+        self._checked: dict[Module, _CheckedModel] = {}
         self._stepped: set[int] = set()
 
     def arm(self) -> None:
@@ -41,77 +41,78 @@ class ModelCheck:
         self.armed = True
         for model, entry in list(discovery.known().items()):
             if not entry.idle:
-                self._subject(model, entry)
+                self._checked_model(model, entry)
 
     def disarm(self) -> None:
-        for subject in self._subjects.values():
-            subject.recording.stop()
-        self.armed, self.audit_s, self._subjects, self._stepped = False, 0.0, {}, set()
+        for checked in self._checked.values():
+            checked.recording.stop()
+        self.armed, self.audit_s, self._checked, self._stepped = False, 0.0, {}, set()
 
     def audit(self, optimizer: Any) -> None:
         began = time.monotonic()
         self._stepped |= {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-        for subject in self._subjects.values():
-            if subject.recording.began:
-                subject.audit()
+        for checked in self._checked.values():
+            if checked.recording.began:
+                checked.audit()
         self.audit_s += time.monotonic() - began
 
     def check(self, device: torch.device, peers: Peers | None, why_alone: str) -> Result:
-        subjects = self._in_use()
-        for subject in subjects:
-            subject.audit()
+        checked_models = self._in_use()
+        for checked in checked_models:
+            checked.audit()
         keys: dict[int, list[str]] = {}
         if peers is not None:
             try:
-                keys = peers.poll("model/keys", [subject.entry.key for subject in subjects])
+                keys = peers.gather("model/keys", [checked.entry.key for checked in checked_models])
                 # A group costs device memory, and only a shared input needs one.
-                if any(peers.poll("model/shares", any(subject.may_share for subject in subjects)).values()):
-                    trees = len({tuple(subject.entry.replicas) for subject in subjects})
+                may_share = any(checked.may_share for checked in checked_models)
+                if any(peers.gather("model/shares", may_share).values()):
+                    trees = len({tuple(checked.entry.replicas) for checked in checked_models})
                     with contextlib.suppress(Exception):  # that vote gives the reason, and the others go on
                         peers.connect("model", device, partners=SPREAD_PARTNERS * trees)
             except Exception as error:
                 peers, why_alone = None, explain(error)
         findings: dict[str, Finding] = {}
-        for number, subject in enumerate(subjects):
+        for number, checked in enumerate(checked_models):
             if discovery.is_on_all(
-                subject.entry.key, [keys.get(rank, []) for rank in subject.entry.replicas]
+                checked.entry.key, [keys.get(rank, []) for rank in checked.entry.replicas]
             ):
-                judged = subject.judge(peers, why_alone)
+                judged = checked.judge(peers, why_alone)
             else:
-                judged = subject.judge(None, why_alone or _UNMATCHED)
-            prefix = f"{type(subject.model).__name__}[{number}]." * (len(subjects) > 1)
+                judged = checked.judge(None, why_alone or _UNMATCHED)
+            prefix = f"{type(checked.model).__name__}[{number}]." * (len(checked_models) > 1)
             findings |= {prefix + name: finding for name, finding in judged.items()}
         if peers is not None:
             # Rank 0 holds the store, and may end after this step while other replicas still vote.
             with contextlib.suppress(CannotJudge):
-                peers.poll("model/done", None)
-        if not subjects:
+                peers.gather("model/done", None)
+        if not checked_models:
             raise CannotJudge(
                 "no model is under DistributedDataParallel or was given to hpdaemon.stress.register_model"
             )
         return votes.conclude(findings, global_rank())
 
-    def _subject(self, model: Module, entry: Entry) -> "_Subject":
-        if model not in self._subjects:
-            self._subjects[model] = _Subject(model, entry)
-        self._subjects[model].entry = entry  # it is replaced when a registered model is wrapped
-        return self._subjects[model]
+    def _checked_model(self, model: Module, entry: Entry) -> "_CheckedModel":
+        if model not in self._checked:
+            self._checked[model] = _CheckedModel(model, entry)
+        self._checked[model].entry = entry  # it is replaced when a registered model is wrapped
+        return self._checked[model]
 
-    def _in_use(self) -> list["_Subject"]:
+    def _in_use(self) -> list["_CheckedModel"]:
         """Those that this step called or updated, in an order that all ranks share. If none, then all."""
         known = sorted(discovery.known().items(), key=lambda item: item[1].key)
         used = [
             model
             for model, _ in known
-            if (model in self._subjects and self._subjects[model].recording.began)
+            if (model in self._checked and self._checked[model].recording.began)
             or not self._stepped.isdisjoint(map(id, model.parameters()))
         ]
         for model, entry in known:
             entry.idle = bool(used) and model not in used
-        return [self._subject(model, entry) for model, entry in known if not entry.idle]
+        return [self._checked_model(model, entry) for model, entry in known if not entry.idle]
 
 
-class _Subject:
+class _CheckedModel:
     """One model in one round."""
 
     def __init__(self, model: Module, entry: Entry) -> None:
@@ -175,24 +176,24 @@ class _Subject:
         return {"parameters": alone, "same_input": alone} | self._judge_audit({global_rank(): self._replays})
 
     def _judge_together(self, peers: Peers, replicas: list[int]) -> dict[str, Finding]:
-        prints, trouble = self._parameter_prints()
+        fingerprints, trouble = self._fingerprint_parameters()
         ballot = {
-            "parameters": digest(prints.items()),
+            "parameters": digest(fingerprints.items()),
             "trouble": trouble,
             "hardware": self._hardware(),
             "writes": self.entry.writes_parameters,
             "replays": self._replays,
             "unaudited": self._unaudited.get("forward"),
         }
-        ballots = peers.poll("model/step", ballot, replicas)
-        warnings = [ballot["trouble"] for ballot in ballots.values() if ballot["trouble"]]
+        ballots = peers.gather("model/step", ballot, replicas)
+        errors = [ballot["trouble"] for ballot in ballots.values() if ballot["trouble"]]
         parameters = votes.vote(
             {rank: ballot["parameters"] for rank, ballot in ballots.items()}, "parameters"
         )
-        if warnings:
-            parameters = Finding("skipped", warnings[0])
+        if errors:
+            parameters = Finding("skipped", errors[0])
         elif parameters.state != "pass":
-            parameters = self._name_parameter(peers, replicas, prints, parameters)
+            parameters = self._name_parameter(peers, replicas, fingerprints, parameters)
             if any(ballot["writes"] for ballot in ballots.values()):
                 parameters = Finding("skipped", "each replica's forward writes to its parameters")
             parameters = votes.excused(
@@ -207,13 +208,13 @@ class _Subject:
         findings |= self._judge_audit({rank: ballot["replays"] for rank, ballot in ballots.items()})
 
         obstacles = [ballot["unaudited"] for ballot in ballots.values() if ballot["unaudited"]]
-        if parameters.state != "pass" or len(prints) < len(list(self.model.parameters())):
+        if parameters.state != "pass" or len(fingerprints) < len(list(self.model.parameters())):
             obstacles.append("the replicas do not all hold the same parameters")
         if obstacles:
             return findings | {"same_input": Finding("skipped", obstacles[0])}
         return findings | self._vote_on_one_input(peers, replicas)
 
-    def _parameter_prints(self) -> tuple[dict[str, int], str]:
+    def _fingerprint_parameters(self) -> tuple[dict[str, int], str]:
         """Of the parameters that every replica should hold alike. Buffers are each rank's own."""
         try:
             shared = {
@@ -221,17 +222,19 @@ class _Subject:
             }
             if is_sharded(self.model) or not shared:
                 raise CannotJudge("its parameters are shards, not replicas")
-            prints = {name: fingerprint(parameter) for name, parameter in shared.items()}
-            return {name: int(value) for name, value in prints.items()}, ""
+            fingerprints = {name: fingerprint(parameter) for name, parameter in shared.items()}
+            return {name: int(value) for name, value in fingerprints.items()}, ""
         except Exception as error:
             return {}, explain(error)
 
     @staticmethod
     def _name_parameter(
-        peers: Peers, replicas: list[int], prints: dict[str, int], finding: Finding
+        peers: Peers, replicas: list[int], fingerprints: dict[str, int], finding: Finding
     ) -> Finding:
-        ballots = peers.poll("model/parameters", prints, replicas).values()
-        names = [name for name in prints if any(ballot.get(name) != prints[name] for ballot in ballots)]
+        ballots = peers.gather("model/parameters", fingerprints, replicas).values()
+        names = [
+            name for name in fingerprints if any(ballot.get(name) != fingerprints[name] for ballot in ballots)
+        ]
         return finding._replace(
             reason=f"{finding.reason} ({', '.join(names[:3])}{', ...' * (len(names) > 3)})"
         )
@@ -252,10 +255,10 @@ class _Subject:
         return findings
 
     def _with_history(self, name: str, finding: Finding) -> Finding:
-        doubted = self.entry.doubted
-        finding = votes.excused(finding, "it has not always been reproducible" * (name in doubted))
+        irreproducible = self.entry.irreproducible
+        finding = votes.excused(finding, "it has not always been reproducible" * (name in irreproducible))
         if finding.state in ("skipped", "disputed"):
-            doubted.add(name)
+            irreproducible.add(name)
         return finding
 
     def _vote_on_one_input(self, peers: Peers, replicas: list[int]) -> dict[str, Finding]:
@@ -269,7 +272,7 @@ class _Subject:
                 offer = {"size": len(data), "hash": hashlib.sha256(data).hexdigest()}
             except Exception as error:
                 offer = {"trouble": explain(error)}
-        offer = peers.poll("model/offer", offer, replicas)[replicas[0]]
+        offer = peers.gather("model/offer", offer, replicas)[replicas[0]]
         if "trouble" in offer:
             return {"same_input": Finding("skipped", offer["trouble"])}
 
@@ -291,7 +294,7 @@ class _Subject:
             ballot = {"parts": first.parts, "unordered": list(first.unordered), "setup": self._setup()}
         except Exception as error:
             ballot = {"trouble": explain(error)}
-        ballots = peers.poll("model/input", ballot, replicas)
+        ballots = peers.gather("model/input", ballot, replicas)
         for rank, ballot in ballots.items():
             if "trouble" in ballot:
                 state: Any = "disputed" if "on the way" in ballot["trouble"] else "skipped"
@@ -312,7 +315,7 @@ class _Subject:
                 steady |= {
                     p: "varies" for p in parts if p not in unordered and again.get(p) != first.parts[p]
                 }
-            replays = peers.poll("model/repeats", steady, replicas)
+            replays = peers.gather("model/repeats", steady, replicas)
         setups = {rank: ballot["setup"] for rank, ballot in ballots.items()}
         findings = {}
         for part in parts:
@@ -331,9 +334,9 @@ class _Subject:
         tuned = device.type != "cpu" and torch.backends.cudnn.benchmark
         modules = {id(vars(module)) for module in self.model.modules()}
         attributes = [
-            sorted((name, value) for name, value in place.held.items() if isinstance(value, int | float))
-            for place in self.recording.state.places
-            if id(place.container) in modules and isinstance(place.held, dict)
+            sorted((name, value) for name, value in saved.held.items() if isinstance(value, int | float))
+            for saved in self.recording.state.containers
+            if id(saved.container) in modules and isinstance(saved.held, dict)
         ]
         own = global_rank() if tuned else None
         return digest([self._hardware(), self.recording.autocast, own, attributes])

@@ -28,9 +28,9 @@ from .verdict import CannotJudge, explain
 #: Meetings at no set step take a few tries: a rank that is a step early holds up the others until it leaves.
 TRIES = 3
 #: The wait inside a round, where all ranks are known to be, as a multiple of `timeout_s`.
-INSIDE = 12
+ROUND_TIMEOUT_FACTOR = 12
 #: The pause after TRIES misses, likewise.
-PAUSE = 60
+RETRY_PAUSE_FACTOR = 60
 #: In `spread`, a rank receives from one other and sends to two.
 SPREAD_PARTNERS = 3
 #: Of torch's default timeouts for a process group.
@@ -61,7 +61,7 @@ class Peers:
         #: How many interconnect detections have begun, which is the same on all ranks.
         self.turns = 0
         #: Where tensors must be for the job's backend to carry them, once connected.
-        self.wire = devices.CPU
+        self.transport_device = devices.CPU
         self._world_group = weakref.ref(dist.group.WORLD)
         self._group: weakref.ref[dist.ProcessGroup] | None = None
         self._no_group = "the ranks have not connected"
@@ -77,9 +77,9 @@ class Peers:
         self._missed: int | None = None  # the step of a meeting that not all ranks came to
         self._no_store = ""
         self._tries, self._pause_until = 0, 0.0
-        self._open: Counter[str] = Counter()
+        self._meetings: Counter[str] = Counter()
         self._round = ""
-        self._polls: Counter[str] = Counter()
+        self._gathers: Counter[str] = Counter()
 
     @property
     def current(self) -> bool:
@@ -87,7 +87,7 @@ class Peers:
 
     @property
     def holds_device_memory(self) -> bool:
-        return self._group is not None and self.wire.type != "cpu"
+        return self._group is not None and self.transport_device.type != "cpu"
 
     def follow(self, schedule: str, step: int, *, reloaded: bool) -> None:
         """Tell the others which meetings this rank comes to after `step`. See `schedules`."""
@@ -129,9 +129,9 @@ class Peers:
         """Meet whoever comes for the same purpose, at whatever step. Gives the steps that they count."""
         timeout_s = (self.timeout_s if tries else self.timeout_s / 10) + extra_s
         while True:
-            self._open[purpose] += 1
+            self._meetings[purpose] += 1
             with contextlib.suppress(TooLate):
-                return self._meet(f"{purpose}{self._open[purpose]}", step, timeout_s, offer)
+                return self._meet(f"{purpose}{self._meetings[purpose]}", step, timeout_s, offer)
 
     def regroup(self, step: int) -> None:
         """After each step: once all have been to a missed meeting, agree again on which step this is."""
@@ -146,19 +146,21 @@ class Peers:
         except CannotJudge:
             self._tries += 1
             if self._tries % TRIES == 0:
-                self._pause_until = time.monotonic() + PAUSE * self.timeout_s
+                self._pause_until = time.monotonic() + RETRY_PAUSE_FACTOR * self.timeout_s
 
-    def poll(self, topic: str, ballot: Any, among: Sequence[int] | None = None) -> dict[int, Any]:
+    def gather(self, topic: str, value: Any, among: Sequence[int] | None = None) -> dict[int, Any]:
         """Inside a round: the ballots of all ranks, or of those named."""
         if among is not None:
             topic += f"/{zlib.crc32(repr(list(among)).encode())}"
-        self._polls[topic] += 1
-        name = f"{self._round}/{topic}/{self._polls[topic]}"
-        return self._attend(name, ballot, among or range(self.world), INSIDE * self.timeout_s)
+        self._gathers[topic] += 1
+        name = f"{self._round}/{topic}/{self._gathers[topic]}"
+        return self._all_gather(
+            name, value, among or range(self.world), ROUND_TIMEOUT_FACTOR * self.timeout_s
+        )
 
     def agree(self, topic: str, trouble: str, among: Sequence[int] | None = None) -> None:
         """Before a transfer: raise on all ranks if any has trouble, so that none is left waiting for it."""
-        _raise_first(self.poll(topic, trouble, among))
+        _raise_first(self.gather(topic, trouble, among))
 
     def connect(self, topic: str, device: torch.device, *, partners: int, afresh: bool = False) -> None:
         """Have a sound group of our own on all ranks, with room for so many partners, or raise on all."""
@@ -176,14 +178,14 @@ class Peers:
 
     def find_local(self) -> None:
         """Not from LOCAL_RANK: both ends of a pair must agree, however the script numbers its ranks."""
-        if all(self.poll("local/known", bool(self.local)).values()):
+        if all(self.gather("local/known", bool(self.local)).values()):
             return
         key = f"{self._round}/{socket.gethostname()}/{os.environ.get('GROUP_RANK')}"
         with self._store() as store:
             store.append(key, f"{self.rank} ")
-            self.poll("local", None)
+            self.gather("local", None)
             self.local = sorted(set(map(int, store.get(key).split())))
-            self.poll("local", None)
+            self.gather("local", None)
             if self.rank == self.local[0]:
                 store.delete_key(key)
 
@@ -208,9 +210,9 @@ class Peers:
         """A tensor for `spread` that holds the first rank's `data`, of `size` bytes. Or raise on all."""
         trouble = ""
         try:
-            self._sound_group()
+            self._usable_group()
             host = bytearray(data if self.rank == among[0] else size)
-            values = torch.frombuffer(host, dtype=torch.uint8).to(self.wire)
+            values = torch.frombuffer(host, dtype=torch.uint8).to(self.transport_device)
         except Exception as error:
             trouble = explain(error)
         self.agree("stage", trouble, among)
@@ -219,7 +221,7 @@ class Peers:
     def spread(self, values: Tensor, among: Sequence[int]) -> bytes:
         """The first rank's bytes, passed down a binary tree."""
         place = among.index(self.rank)
-        with devices.selected(self.wire):
+        with devices.selected(self.transport_device):
             if place:
                 self.exchange({}, {among[(place - 1) // 2]: values})
             self.exchange(dict.fromkeys(among[2 * place + 1 : 2 * place + 3], values), {})
@@ -230,49 +232,51 @@ class Peers:
         self.find_local()
         if afresh:
             self._disconnect()  # before free memory is measured
-        trouble = cramped = backend = ""
-        earlier_wire = self.wire
+        trouble = low_memory = backend = ""
+        earlier_device = self.transport_device
         try:
-            self.wire, backend = _link(device)
+            self.transport_device, backend = _transport(device)
             arguments = communicator.group_arguments(backend)
-            with devices.selected(self.wire):
-                first = torch.zeros(1, device=self.wire)
-                cramped = self._lack_of_room(backend, partners)
+            with devices.selected(self.transport_device):
+                first = torch.zeros(1, device=self.transport_device)
+                low_memory = self._lack_of_memory(backend, partners)
         except Exception as error:
             trouble = explain(error)
-        sound = self._group is not None and self._group() is not None and self.wire == earlier_wire
-        ballot = {
+        usable = (
+            self._group is not None and self._group() is not None and self.transport_device == earlier_device
+        )
+        value = {
             "trouble": trouble,
-            "cramped": cramped,
-            "sound": sound,
+            "low_memory": low_memory,
+            "usable": usable,
             "backend": backend,
             "groups": dist.get_pg_count(),
         }
-        ballots = self.poll(f"{topic}/ready", ballot)
-        _raise_first({rank: ballot["trouble"] for rank, ballot in ballots.items()})
-        if len({ballot["backend"] for ballot in ballots.values()}) > 1:
+        values_by_rank = self.gather(f"{topic}/ready", value)
+        _raise_first({rank: value["trouble"] for rank, value in values_by_rank.items()})
+        if len({value["backend"] for value in values_by_rank.values()}) > 1:
             raise CannotJudge("the ranks compute on devices that no one backend connects")
-        if all(ballot["sound"] for ballot in ballots.values()):
+        if all(value["usable"] for value in values_by_rank.values()):
             return
-        _raise_first({rank: ballot["cramped"] for rank, ballot in ballots.items()})
+        _raise_first({rank: value["low_memory"] for rank, value in values_by_rank.items()})
         # torch names groups by counting them, so ours would take a name that another rank gave the script's.
-        if len({ballot["groups"] for ballot in ballots.values()}) > 1:
+        if len({value["groups"] for value in values_by_rank.values()}) > 1:
             raise CannotJudge("the ranks have made different numbers of process groups")
         self._disconnect()
         # Gloo raises when its time is up. Other backends end the process, so they keep their own long limit.
         if dist.get_backend() == "gloo":
-            arguments["timeout"] = timedelta(seconds=INSIDE * self.timeout_s)
-        with devices.selected(self.wire):
+            arguments["timeout"] = timedelta(seconds=ROUND_TIMEOUT_FACTOR * self.timeout_s)
+        with devices.selected(self.transport_device):
             self._group = weakref.ref(dist.new_group(group_desc="hpdaemon_stress", **arguments))
             # NCCL needs every rank in a group's first call, and `exchange` has only some.
             self.all_reduce(first)
 
-    def _lack_of_room(self, backend: str, partners: int) -> str:
+    def _lack_of_memory(self, backend: str, partners: int) -> str:
         """If NCCL finds no room on one rank, the others wait until it ends them."""
-        if self.wire.type == "cpu":
+        if self.transport_device.type == "cpu":
             return ""
         needed = communicator.most_bytes(backend, partners=partners, local=len(self.local), world=self.world)
-        free = devices.unreserved_bytes(self.wire)
+        free = devices.unreserved_bytes(self.transport_device)
         if free >= needed:
             return ""
         return (
@@ -290,18 +294,18 @@ class Peers:
     def _meet(
         self, name: str, step: int, timeout_s: float, offer: Any, give_up: Callable[[], bool] = lambda: False
     ) -> list[int]:
-        ballot = [step, step + self.offset, offer]
-        ballots = self._attend(name, ballot, range(self.world), timeout_s, give_up).values()
-        steps, counted, self.offers = map(list, zip(*ballots, strict=True))
+        value = [step, step + self.offset, offer]
+        values_by_rank = self._all_gather(name, value, range(self.world), timeout_s, give_up).values()
+        steps, counted, self.offers = map(list, zip(*values_by_rank, strict=True))
         self.skewed |= any(other != step for other in steps)
         self._round = name
-        self._polls.clear()
+        self._gathers.clear()
         return counted
 
-    def _attend(
+    def _all_gather(
         self,
         name: str,
-        ballot: Any,
+        value: Any,
         ranks: Sequence[int],
         timeout_s: float,
         give_up: Callable[[], bool] = lambda: False,
@@ -312,7 +316,7 @@ class Peers:
                 first, others = all_gather(
                     store,
                     name,
-                    ballot,
+                    value,
                     _compressed,
                     rank=self.rank,
                     size=len(ranks),
@@ -342,14 +346,14 @@ class Peers:
                 self._no_store = f"the job's store is gone, as when rank 0 has ended ({explain(error)})"
         raise CannotJudge(self._no_store)
 
-    def _sound_group(self) -> dist.ProcessGroup:
+    def _usable_group(self) -> dist.ProcessGroup:
         if self._group is None or (group := self._group()) is None:
             raise CannotJudge(self._no_group)
         return group
 
     @contextlib.contextmanager
     def _using_group(self) -> Iterator[dist.ProcessGroup]:
-        group = self._sound_group()
+        group = self._usable_group()
         try:
             yield group
         except Exception:
@@ -361,23 +365,23 @@ class Peers:
         group = None if self._group is None else self._group()
         self._group = None
         if group is not None:
-            with contextlib.suppress(RuntimeError, ValueError), devices.made_current(self.wire):
+            with contextlib.suppress(RuntimeError, ValueError), devices.made_current(self.transport_device):
                 dist.destroy_process_group(group)
 
 
-def _compressed(ballots: dict[int, Any]) -> list[Any]:
+def _compressed(values_by_rank: dict[int, Any]) -> list[Any]:
     """The first ballot, and those that differ. Where ranks agree, each reads as little at any world size."""
-    first = next(iter(ballots.values()))
-    return [first, [(rank, ballot) for rank, ballot in ballots.items() if ballot != first]]
+    first = next(iter(values_by_rank.values()))
+    return [first, [(rank, value) for rank, value in values_by_rank.items() if value != first]]
 
 
-def _raise_first(warnings: Mapping[int, str]) -> None:
-    for rank, trouble in warnings.items():
+def _raise_first(errors: Mapping[int, str]) -> None:
+    for rank, trouble in errors.items():
         if trouble:
             raise CannotJudge(f"rank {rank}: {trouble}")
 
 
-def _link(device: torch.device) -> tuple[torch.device, str]:
+def _transport(device: torch.device) -> tuple[torch.device, str]:
     """Where tensors must be to travel, and the backend that carries them."""
     backends = dict(pair.split(":") for pair in dist.get_backend_config().split(","))
     if backends.get(device.type, "gloo") != "gloo":

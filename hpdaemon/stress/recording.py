@@ -15,8 +15,8 @@ from ..compat import calls, dispatch, dynamo
 from . import devices
 from .features import needed_for
 from .fingerprint import digest, fingerprint
-from .kept import Keeper, Kept, once_each, rebuild, tensors_in
-from .state import State, rewound
+from .host_copies import HostCopier, HostCopy, once_each, rebuild, tensors_in
+from .model_state import ModelState, rewound
 from .trace import Guard, tap_gradients
 from .verdict import CannotJudge, explain
 
@@ -62,12 +62,12 @@ class Recording:
         self.model = model
         self.device = next((p.device for p in model.parameters()), devices.CPU)
         #: Why there is nothing to replay.
-        self.obstacle = ""
+        self.why_unusable = ""
         self.began = False
         self.writes_parameters = False
         self._handles: list[Any] = []
         self._outputs: list[Tensor] | None = None
-        self._arriving: dict[int, Kept] = {}
+        self._output_gradients: dict[int, HostCopy] = {}
         self._gradients: dict[tuple[str, int], Tensor] = {}
         self._no_backward = ""
         self._guarded(self._install)()
@@ -81,8 +81,8 @@ class Recording:
     def finish(self) -> Outcome:
         """What the real pass computed. Call it before the parameters change."""
         self.stop()
-        if self.obstacle:
-            raise CannotJudge(self.obstacle)
+        if self.why_unusable:
+            raise CannotJudge(self.why_unusable)
         if self._outputs is None:
             raise CannotJudge("no call of its forward was recorded in this step")
         with needed_for("stress_replay"):
@@ -96,7 +96,7 @@ class Recording:
             raise CannotJudge("its parameters changed after its forward")
         if self._threads != torch.get_num_threads():
             raise CannotJudge("the number of threads changed after its forward")
-        if not self._gradients or not self._arriving:  # a view that is written to loses its hooks
+        if not self._gradients or not self._output_gradients:  # a view that is written to loses its hooks
             self._no_backward = self._no_backward or "no gradient was seen to come back through its outputs"
         return _outcome(self._outputs, self._gradients, self._no_backward)
 
@@ -104,16 +104,16 @@ class Recording:
         """The recorded pass again. A guard can change rounding, but must have let this pass through once."""
         return self._run(self.inputs, {}, guarded=guarded, backward=backward and not self._no_backward)
 
-    def replay_shared(self, inputs: Any, tensors: Mapping[str, Kept], seed: int) -> Outcome:
+    def replay_shared(self, inputs: Any, tensors: Mapping[str, HostCopy], seed: int) -> Outcome:
         """A pass that is the same on every replica: another's inputs and buffers, and one seed."""
         if tensors.keys() != self._named.keys():
             raise CannotJudge("the replicas hold different buffers")
-        theirs = {id(self._named[name]): kept for name, kept in tensors.items()}
+        theirs = {id(self._named[name]): host_copy for name, host_copy in tensors.items()}
         return self._run(inputs, theirs, guarded=True, backward=True, seed=seed)
 
-    def named_tensors(self) -> dict[str, Kept]:
+    def named_tensors(self) -> dict[str, HostCopy]:
         """The buffers and other tensors of its modules, as they were."""
-        return {name: self._kept[id(tensor)] for name, tensor in self._named.items()}
+        return {name: self._host_copies[id(tensor)] for name, tensor in self._named.items()}
 
     def _install(self) -> None:
         if is_sharded(self.model) or not all(map(is_whole, self.model.parameters())):
@@ -140,10 +140,10 @@ class Recording:
         if torch.compiler.is_compiling() or not torch.is_grad_enabled():
             return call(*args, **kwargs)
         if self._compiler() is not None:  # it has made no graph of stock layers, but would of our code
-            self.obstacle = _COMPILES
+            self.why_unusable = _COMPILES
             return call(*args, **kwargs)
         if self.began:
-            if not self._arriving:  # under autocast the two passes share nodes
+            if not self._output_gradients:  # under autocast the two passes share nodes
                 self._no_backward = "its forward ran again before the backward pass"
             return call(*args, **kwargs)
         self.began = True
@@ -154,16 +154,16 @@ class Recording:
 
     def _before_forward(self, args: Any, kwargs: Any) -> None:
         refuse_hidden_state(self.model, self.device)
-        self._keeper = Keeper()
-        keep = once_each(self._keeper.keep)
+        self._copier = HostCopier()
+        keep = once_each(self._copier.keep)
         self.inputs = rebuild((args, kwargs), keep)
         self._forward = vars(self.model).get("forward")
         calls.stop_intercepting(self.model, self._call)
         try:
-            self.state = State(self.model, self.device)
+            self.state = ModelState(self.model, self.device)
         finally:
             calls.intercept(self.model, self._call)
-        self._kept = {id(tensor): keep(tensor) for tensor in self.state.tensors()}
+        self._host_copies = {id(tensor): keep(tensor) for tensor in self.state.tensors()}
         self._named = {
             f"{path}.{name}": value
             for path, module in self.model.named_modules()
@@ -171,7 +171,7 @@ class Recording:
                 *vars(module).items(),
                 *Module.named_buffers(module, recurse=False, remove_duplicate=False),
             )
-            if id(value) in self._kept
+            if id(value) in self._host_copies
         }
         kind = self.device.type
         self.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
@@ -192,41 +192,47 @@ class Recording:
         for position, output in enumerate(outputs):
             if output.grad_fn is not None:
                 self._handles.append(
-                    output.register_hook(self._guarded(functools.partial(self._arrive, position)))
+                    output.register_hook(self._guarded(functools.partial(self._on_output_gradient, position)))
                 )
 
-    def _arrive(self, position: int, gradient: Tensor | None) -> None:
-        if position in self._arriving or torch.is_grad_enabled():
+    def _on_output_gradient(self, position: int, gradient: Tensor | None) -> None:
+        if position in self._output_gradients or torch.is_grad_enabled():
             self._no_backward = "the recorded pass was differentiated more than once"
         elif gradient is not None:
-            self._arriving[position] = self._keeper.keep(gradient)
+            self._output_gradients[position] = self._copier.keep(gradient)
 
     def _guarded(self, action: Callable[..., Any]) -> Callable[..., Any]:
         """For code that runs inside the script's own step, which no exception or kernel of ours may harm."""
 
         def guarded(*args: Any) -> None:
-            if not self.obstacle:
+            if not self.why_unusable:
                 try:
                     devices.refuse_capture(self.device)
                     action(*args)
                 except Exception as error:
-                    self.obstacle = explain(error)
+                    self.why_unusable = explain(error)
 
         return guarded
 
     @needed_for("stress_replay")
     def _run(
-        self, inputs: Any, theirs: dict[int, Kept], *, guarded: bool, backward: bool, seed: int | None = None
+        self,
+        inputs: Any,
+        theirs: dict[int, HostCopy],
+        *,
+        guarded: bool,
+        backward: bool,
+        seed: int | None = None,
     ) -> Outcome:
-        keeper = Keeper()
-        restore = once_each(lambda kept: kept.restore(self.device))
+        copier = HostCopier()
+        restore = once_each(lambda host_copy: host_copy.restore(self.device))
 
         @once_each
         def swap(tensor: Tensor) -> Tensor:
             if isinstance(tensor, Parameter):  # the same memory, without the script's hooks or its `grad`
                 return Parameter(tensor.detach(), tensor.requires_grad)
-            kept = theirs.get(id(tensor)) or self._kept.get(id(tensor)) or keeper.keep(tensor)
-            return restore(kept)  # type: ignore[no-any-return]
+            host_copy = theirs.get(id(tensor)) or self._host_copies.get(id(tensor)) or copier.keep(tensor)
+            return restore(host_copy)  # type: ignore[no-any-return]
 
         guard = Guard([generator.source for generator in self.state.generators], self.device)
         watching = guard.watching if guarded else contextlib.nullcontext()
@@ -240,7 +246,11 @@ class Recording:
                 for generator in self.state.generators:
                     generator.seed(seed)
             # Not leaves, which a forward may not write to.
-            fresh = once_each(lambda kept: restore(kept).clone() if kept.requires_grad else restore(kept))
+            fresh = once_each(
+                lambda host_copy: (
+                    restore(host_copy).clone() if host_copy.requires_grad else restore(host_copy)
+                )
+            )
             args, kwargs = rebuild(inputs, fresh)
             with watching, torch.autocast(kind, self.autocast, self.autocast is not None, self._casts_cached):
                 outputs = list(tensors_in(self.model(*args, **kwargs)))
@@ -262,7 +272,10 @@ class Recording:
         self, outputs: list[Tensor], gradients: dict[tuple[str, int], Tensor], *, recorded: bool
     ) -> None:
         if recorded:
-            pairs = [(outputs[at], kept.restore(self.device)) for at, kept in self._arriving.items()]
+            pairs = [
+                (outputs[at], host_copy.restore(self.device))
+                for at, host_copy in self._output_gradients.items()
+            ]
         else:
             pairs = [(output, output.detach().clone()) for output in outputs if output.grad_fn is not None]
         for output, gradient in pairs:
@@ -271,8 +284,8 @@ class Recording:
         parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         names = {id(parameter): name for name, parameter in parameters.items()}
         tap_gradients(outputs, (), names, gradients, lambda tap: tap, discard=True)
-        roots, arriving = zip(*pairs, strict=True)
-        torch.autograd.grad(roots, list(parameters.values()), arriving, allow_unused=True)
+        roots, output_gradients = zip(*pairs, strict=True)
+        torch.autograd.grad(roots, list(parameters.values()), output_gradients, allow_unused=True)
 
 
 def _outcome(outputs: list[Tensor], gradients: dict[tuple[str, int], Tensor], no_backward: str) -> Outcome:

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpdaemon.policy.snapshot_choice import Holding, Plan, in_common, plan, to_keep, usable
+from hpdaemon.policy.snapshot_choice import Plan, RankSnapshots, in_common, plan, to_keep, usable
 from hpdaemon.protocol.saved_state import SLOTS, Key, Taint, job_folder
 
 
@@ -30,17 +30,17 @@ def test_pruning_spares_the_newest_verified_copy_of_each_check_and_one_suspect_c
 
 def test_a_verified_snapshot_goes_to_disk_before_it_gives_up_its_slot():
     held = {key(1): ["aic"], key(8): [], key(9): []}
-    assert plan([Holding(held)]) == Plan([key(1), key(9)])
-    assert plan([Holding(held, due=True)]) == Plan([key(1), key(9)], key(1))
-    assert plan([Holding(held, [key(1)], due=True), Holding(held, due=True)]).copy == key(1)
-    assert plan([Holding(held, [key(1)], due=True)]) == Plan([key(1), key(9)], key(9))
+    assert plan([RankSnapshots(held)]) == Plan([key(1), key(9)])
+    assert plan([RankSnapshots(held, due=True)]) == Plan([key(1), key(9)], key(1))
+    assert plan([RankSnapshots(held, [key(1)], due=True), RankSnapshots(held, due=True)]).copy == key(1)
+    assert plan([RankSnapshots(held, [key(1)], due=True)]) == Plan([key(1), key(9)], key(9))
     later = {key(1): ["aic"], key(9): [], key(10): []}
-    assert plan([Holding(later, [key(1)], key(9), due=True)]) == Plan([key(9), key(10)])
+    assert plan([RankSnapshots(later, [key(1)], key(9), due=True)]) == Plan([key(9), key(10)])
 
 
 def test_with_room_for_two_snapshots_the_verified_one_goes():
     held = {key(1): ["aic"], key(9): []}
-    assert plan([Holding(held), Holding(held, slots=2)]) == Plan([key(9)])
+    assert plan([RankSnapshots(held), RankSnapshots(held, slots=2)]) == Plan([key(9)])
 
 
 @given(st.lists(st.tuples(st.sampled_from(["", "aic", "model"]), st.booleans(), st.booleans()), max_size=40))
@@ -57,7 +57,7 @@ def test_three_slots_always_hold_the_newest_snapshot_and_a_verified_one_is_never
         if len(held) == SLOTS:
             del held[min(held.keys() - keep)]
         held[key(step)] = set()
-        keep, copy = plan([Holding(held, disk, copying, due)])
+        keep, copy = plan([RankSnapshots(held, disk, copying, due)])
         assert not (copy and copying)
         copying = copy or copying
         assert {key(step), copying} - {None} <= set(keep)

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import hpdaemon
 from hpdaemon.protocol.saved_state import RestoreRecord, Taint, slots_of
-from hpdaemon.snapshots import StateError, room, tree
+from hpdaemon.snapshots import StateError, memory_limit, tree
 from hpdaemon.snapshots.slots import Slot
 from tests.snapshots.trainer import Trainer, end_process, flip_a_bit, give_setup, round_ends
 
@@ -165,7 +165,7 @@ def test_objects_that_no_longer_fit_are_named_and_nothing_is_changed(memory, cha
 def test_without_memory_training_goes_on_and_the_last_snapshot_stays(memory, events, monkeypatch):
     trainer = Trainer().restore().train_to(1)
     with monkeypatch.context() as patch:
-        patch.setattr(room, "spare_memory", lambda: 1000)
+        patch.setattr(memory_limit, "spare_memory", lambda: 1000)
         trainer.train_to(4)
     (skipped,) = events("snapshot_skipped")
     assert "too little free memory" in skipped["summary"]
@@ -181,7 +181,7 @@ def test_a_container_s_limit_counts_and_its_cache_does_not(tmp_path):
     (group / "rank/memory.max").write_text("max\n")
     for name, text in {"max": "10000", "current": "9000", "stat": "inactive_file 300\nshmem 50"}.items():
         (group / f"memory.{name}").write_text(text)
-    assert room.spare_memory(tmp_path, tmp_path / "membership") == 1000 + 300 - 500
+    assert memory_limit.spare_memory(tmp_path, tmp_path / "membership") == 1000 + 300 - 500
 
 
 def test_the_snapshot_before_the_last_passed_round_is_kept_and_resumed_from_after_corruption(memory, events):

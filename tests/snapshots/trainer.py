@@ -52,7 +52,7 @@ class Trainer:
 def end_process():
     """What happens at exit."""
     if (session := runtime.current().attached.pop("state", None)) is not None:
-        session.make_way()
+        session.release()
 
 
 def round_ends(step, **verdicts):

@@ -38,9 +38,9 @@ def passed(event):
     return {name for name, state in event["evidence"]["checks"].items() if state == "pass"}
 
 
-def rounds_on(every=0, detect="aic", *, model=0, patience=60.0, **op):
+def rounds_on(every=0, detect="aic", *, model=0, timeout_s=60.0, **op):
     op = OpStressDetectConfig(every, detect_type=detect, time_budget_s=0.01, **op)
-    enable(StressDetectConfig(op, ModelStressDetectConfig(model), patience))
+    enable(StressDetectConfig(op, ModelStressDetectConfig(model), timeout_s))
 
 
 def run(world, function, *args, nodes=1, **kwargs):

@@ -176,7 +176,7 @@ def one_rank_lacks_memory(needed_for):
 
     rounds_on(1, "hccs", model=1)
     if dist.get_rank() == 1 and needed_for == "group":
-        peers.Peers._lack_of_room = lambda *_: "too little memory"
+        peers.Peers._lack_of_memory = lambda *_: "too little memory"
     elif dist.get_rank() == 1:
         torch.frombuffer = fail
     train(steps=1)

@@ -74,7 +74,7 @@ def pretend_nccl():
 
     dist.new_group = over_gloo
     torch.get_device_module = lambda device: cuda if isinstance(device, OnHost) else real_module(device)
-    peers._link = lambda device: (OnHost(), "nccl")
+    peers._transport = lambda device: (OnHost(), "nccl")
     return cuda, made
 
 
@@ -118,7 +118,7 @@ def test_every_round_asks_for_room_and_no_rank_makes_a_group_if_one_lacks_it():
 def one_rank_is_on_the_host():
     _, made = pretend_nccl()
     if dist.get_rank() == 1:
-        peers._link = lambda device: (devices.CPU, "gloo")
+        peers._transport = lambda device: (devices.CPU, "gloo")
     rounds_on(1, "hccs")
     step()
     return made

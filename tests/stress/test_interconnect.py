@@ -57,7 +57,7 @@ def wait_until_given_up():
 
 
 def one_is_late():
-    rounds_on(2, "hccs", patience=1.0)
+    rounds_on(2, "hccs", timeout_s=1.0)
     for number in range(1, 11):
         dist.barrier()
         if number == 2 and dist.get_rank() == 1:
@@ -72,7 +72,7 @@ def test_a_late_rank_costs_one_round_and_later_rounds_run():
 
 def one_step_ahead(every):
     if every:
-        rounds_on(every, "hccs", model=every, patience=1.0)
+        rounds_on(every, "hccs", model=every, timeout_s=1.0)
     step()  # from here on this is the only clock
     if dist.get_rank() == 0:
         step()
@@ -90,7 +90,7 @@ def test_ranks_that_stay_a_step_apart_skip_a_round_and_then_find_each_other(ever
 
 
 def one_ends_early(leaver):
-    rounds_on(1, "all", patience=1.0)
+    rounds_on(1, "all", timeout_s=1.0)
     dist.barrier()
     for _ in range(1 if dist.get_rank() == leaver else 5):
         step()
@@ -138,7 +138,7 @@ def test_rounds_leave_no_keys_in_the_store():
 
 
 def asked_at(steps):
-    rounds_on(0, "all", patience=1.0)
+    rounds_on(0, "all", timeout_s=1.0)
     for number in range(1, 8):
         dist.barrier()
         if number == steps[dist.get_rank()]:

@@ -258,7 +258,7 @@ def compiled_to_nothing():
     wrapped(torch.ones(2)).sum().backward()
     before, recording = len(graphs), Recording(model.module)
     wrapped(torch.ones(2)).sum().backward()
-    return len(graphs) - before, recording.obstacle
+    return len(graphs) - before, recording.why_unusable
 
 
 @needs_compile

@@ -21,7 +21,7 @@ IMMUTABLE = (type(None), int, float, complex, str, bytes, enum.Enum, torch.dtype
 
 
 @dataclasses.dataclass(eq=False)
-class Kept:
+class HostCopy:
     span: Tensor
     size: tuple[int, ...]
     stride: tuple[int, ...]
@@ -35,19 +35,19 @@ class Kept:
         if self.span.layout != torch.strided:
             return self.span.to(where, copy=True)
         width, length = self.span.element_size(), len(self.span)
-        room = torch.empty(length + ALIGNMENT // width, dtype=self.span.dtype, device=where)
-        start = (self.misalignment - room.data_ptr()) % ALIGNMENT // width
-        room[start : start + length].copy_(self.span)
-        return room.as_strided(self.size, self.stride, start).detach().requires_grad_(self.requires_grad)
+        padded = torch.empty(length + ALIGNMENT // width, dtype=self.span.dtype, device=where)
+        start = (self.misalignment - padded.data_ptr()) % ALIGNMENT // width
+        padded[start : start + length].copy_(self.span)
+        return padded.as_strided(self.size, self.stride, start).detach().requires_grad_(self.requires_grad)
 
 
-class Keeper:
+class HostCopier:
     """Keeps each tensor once, up to a share of the host's memory."""
 
     def __init__(self) -> None:
-        self._room = devices.free_host_bytes() * HOST_SHARE
+        self._spare_bytes = devices.free_host_bytes() * HOST_SHARE
 
-    def keep(self, tensor: Tensor) -> Kept:
+    def keep(self, tensor: Tensor) -> HostCopy:
         if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.is_nested:
             raise CannotJudge(f"it works on a {type(tensor).__name__} that cannot be copied")
         values, misalignment = tensor.detach(), 0
@@ -56,11 +56,11 @@ class Keeper:
             stride, misalignment = tensor.stride(), tensor.data_ptr() % ALIGNMENT
             length = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, stride, strict=True))
             values = values.as_strided((length if tensor.numel() else 0,), (1,))
-            self._room -= values.nbytes
-        if self._room < 0:
+            self._spare_bytes -= values.nbytes
+        if self._spare_bytes < 0:
             raise CannotJudge("there is too little free host memory to copy its inputs and state")
         span = values.to(devices.CPU, copy=True)
-        return Kept(span, tuple(tensor.shape), stride, misalignment, tensor.is_cpu, tensor.requires_grad)
+        return HostCopy(span, tuple(tensor.shape), stride, misalignment, tensor.is_cpu, tensor.requires_grad)
 
 
 def once_each(change: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -76,8 +76,8 @@ def once_each(change: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 def rebuild(tree: Any, change: Callable[[Any], Any]) -> Any:
-    """A copy of a call's arguments, with `change` applied to each tensor or Kept."""
-    if isinstance(tree, Tensor | Kept):
+    """A copy of a call's arguments, with `change` applied to each tensor or HostCopy."""
+    if isinstance(tree, Tensor | HostCopy):
         return change(tree)
     if isinstance(tree, IMMUTABLE):
         return tree

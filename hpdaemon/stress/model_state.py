@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from .kept import IMMUTABLE
+from .host_copies import IMMUTABLE
 from .verdict import CannotJudge
 
 #: How many ordinary objects and functions deep the search goes from a module.
@@ -35,7 +35,7 @@ class Generator(NamedTuple):
     seed: Callable[[int], Any]
 
 
-class Place(NamedTuple):
+class SavedContainer(NamedTuple):
     """A container, and what it held."""
 
     container: Any
@@ -73,11 +73,11 @@ class Place(NamedTuple):
             (self.container.update if isinstance(self.container, set) else self.container.extend)(contents)
 
 
-class State:
-    """The places and generators that the model can reach now. Tensors are referred to, not copied."""
+class ModelState:
+    """The containers and generators that the model can reach now. Tensors are referred to, not copied."""
 
     def __init__(self, model: Module, device: torch.device) -> None:
-        self.places: list[Place] = []
+        self.containers: list[SavedContainer] = []
         self.generators = _global_generators(device)
         self._seen: set[int] = set()
         self._values = 0
@@ -86,18 +86,18 @@ class State:
         self._visit(model, 0, own=True)
         while self._functions:
             self._visit_function(*self._functions.popleft())
-        self.draws = [generator.get() for generator in self.generators]
+        self.generator_states = [generator.get() for generator in self.generators]
 
     def tensors(self) -> Iterator[Tensor]:
         """Those of its own state, less the parameters."""
         found: list[Tensor] = []
-        for place in self.places:
-            if place.own:
-                swap_tensors(place.held, found.append)
+        for saved in self.containers:
+            if saved.own:
+                swap_tensors(saved.held, found.append)
         return (tensor for tensor in found if not isinstance(tensor, Parameter))
 
     def outside_has_changed(self) -> bool:
-        return not all(place.own or place.holds(place.held) for place in self.places)
+        return not all(saved.own or saved.holds(saved.held) for saved in self.containers)
 
     def _visit(self, item: Any, depth: int, *, own: bool) -> None:
         self._values += 1
@@ -107,7 +107,7 @@ class State:
             return
         self._seen.add(id(item))
         if isinstance(item, dict | list | set | deque):
-            self._add(Place(item, _contents(item), own), depth)
+            self._add(SavedContainer(item, _contents(item), own), depth)
         elif isinstance(item, tuple):
             for value in item:
                 self._visit(value, depth, own=own)
@@ -136,7 +136,7 @@ class State:
                 data = {
                     n: v for n, v in members.items() if not n.startswith("__") and not hasattr(v, "__get__")
                 }
-                self._add(Place(_Members(base), data, own=False, partial=True), depth)
+                self._add(SavedContainer(_Members(base), data, own=False, partial=True), depth)
                 reached += map(members.get, _names(members.get("forward"), ("ATTR", "METHOD")))
             depth -= 1
         elif isinstance(function, types.MethodType):
@@ -147,21 +147,21 @@ class State:
             reached = [function.__defaults__]
             for cell in function.__closure__ or ():
                 with contextlib.suppress(ValueError):  # not assigned yet
-                    self._add(Place(cell, [cell.cell_contents], own=False), depth)
+                    self._add(SavedContainer(cell, [cell.cell_contents], own=False), depth)
             if _is_users(function):
                 names = {n: function.__globals__.get(n, _ABSENT) for n in _names(function, ("GLOBAL",))}
-                self._add(Place(function.__globals__, names, own=False, partial=True), depth)
+                self._add(SavedContainer(function.__globals__, names, own=False, partial=True), depth)
         for item in reached:
             self._visit(item, depth, own=False)
 
-    def _add(self, place: Place, depth: int) -> None:
-        self.places.append(place)
-        for value in place.held.values() if isinstance(place.held, dict) else place.held:
-            self._visit(value, depth, own=place.own)
+    def _add(self, saved: SavedContainer, depth: int) -> None:
+        self.containers.append(saved)
+        for value in saved.held.values() if isinstance(saved.held, dict) else saved.held:
+            self._visit(value, depth, own=saved.own)
 
 
 class _Members(dict[str, Any]):
-    """A class's attributes, as a partial Place reads and writes them."""
+    """A class's attributes, as a partial SavedContainer reads and writes them."""
 
     def __init__(self, owner: type) -> None:
         self._owner = owner
@@ -175,33 +175,36 @@ class _Members(dict[str, Any]):
 
 @contextlib.contextmanager
 def rewound(
-    model: Module, device: torch.device, then: State, swap: Callable[[Tensor], Tensor]
+    model: Module, device: torch.device, earlier: ModelState, swap: Callable[[Tensor], Tensor]
 ) -> Iterator[None]:
-    """Inside, own state and generators are as they were `then`, and each tensor is its `swap`."""
-    now = State(model, device)
-    places = [*now.places, *(place._replace(held=place.read()) for place in then.places if place.own)]
-    generators = [*now.generators, *then.generators]
-    draws = [generator.get() for generator in generators]
+    """Inside, own state and generators are as they were `earlier`, and `swap` has replaced each tensor."""
+    now = ModelState(model, device)
+    containers = [
+        *now.containers,
+        *(saved._replace(held=saved.read()) for saved in earlier.containers if saved.own),
+    ]
+    generators = [*now.generators, *earlier.generators]
+    generator_states = [generator.get() for generator in generators]
     try:
-        own_then = {id(place.container) for place in then.places if place.own}
-        for place in now.places:
-            if id(place.container) not in own_then:
-                place.write(swap_tensors(place.held, swap))
-        for place in then.places:
-            if place.own:
-                place.write(swap_tensors(place.held, swap))
-        for generator, draw in zip(then.generators, then.draws, strict=True):
-            generator.set(draw)
+        own_earlier = {id(saved.container) for saved in earlier.containers if saved.own}
+        for saved in now.containers:
+            if id(saved.container) not in own_earlier:
+                saved.write(swap_tensors(saved.held, swap))
+        for saved in earlier.containers:
+            if saved.own:
+                saved.write(swap_tensors(saved.held, swap))
+        for generator, generator_state in zip(earlier.generators, earlier.generator_states, strict=True):
+            generator.set(generator_state)
         yield
     finally:
-        for place in places:
-            place.write(place.held)
-        for generator, draw in zip(generators, draws, strict=True):
-            generator.set(draw)
+        for saved in containers:
+            saved.write(saved.held)
+        for generator, generator_state in zip(generators, generator_states, strict=True):
+            generator.set(generator_state)
 
 
 def swap_tensors(contents: Any, swap: Callable[[Tensor], Any]) -> Any:
-    """Contents with other tensors. Nested containers are places of their own, but tuples are not."""
+    """Contents with other tensors. Nested containers are saved separately, but tuples are not."""
 
     def swapped(value: Any) -> Any:
         if isinstance(value, Tensor):

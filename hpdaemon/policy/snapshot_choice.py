@@ -52,7 +52,7 @@ class RankSnapshots(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """What every rank does until the next save has been counted."""
+    """What every rank does until the ranks agree again, after the next save."""
 
     keep: list[Key]  # not to be overwritten
     copy: Key | None = None  # to be written to disk now

@@ -21,12 +21,12 @@ TIMED_STEPS = 5
 
 # Slots of the page. Times are monotonic nanoseconds.
 BLOCKED_SINCE = 63  # it has waited in a call of a device's backend since this time; else 0
-MONITOR_THREAD = 64  # its id in the kernel; 0 if there is no monitor thread
+MONITOR_THREAD = 64  # the thread's id in the kernel; 0 if there is no monitor thread
 MONITOR_AT = 65  # when it last held the GIL
 ACTIVE_AT = 66  # there has been no collective or forward pass since this time
 SEEN_ACTIVE = 67  # 1 once there has been any
 IN_ROUND = 68  # 1 during a stress round
-GROUP_TIMEOUT_MS = 69  # the shortest of its process groups'; 0 if there is none
+GROUP_TIMEOUT_MS = 69  # the shortest timeout of its process groups; 0 if there is none
 ALLOWANCE_AT = 70  # when an allowance last began or ended
 TIMED_STEP = 71  # the newest step in the ring
 RING = 72  # for each of the last RING_STEPS steps: its number, its duration, and its wait or UNTIMED
@@ -43,14 +43,14 @@ def timed_steps_of(window: int) -> range:
 
 
 class Progress(NamedTuple):
-    """How a node's ranks are getting on, or a whole job's."""
+    """The progress of a node's ranks, or of a whole job's."""
 
     idle_s: float  # since any of them made progress
     seen: bool = True  # whether any ever has, in any generation
-    stepped: bool = True  # in this generation
-    step_s: float = 0.0  # the mean so far
+    stepped: bool = True  # whether any has made a step in this generation
+    step_s: float = 0.0  # the mean step time so far
     allowed_s: float = 0.0  # the longest allowance that is open
     allowed_for: str = ""
     failed: bool = False  # a rank's script has failed
-    group_timeout_s: float | None = None  # the shortest
+    group_timeout_s: float | None = None  # the shortest timeout of a process group
     expiry_s: float | None = None  # the soonest that a process group could time out

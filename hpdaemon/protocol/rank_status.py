@@ -1,4 +1,4 @@
-"""Where a rank stands: what it says when it is asked, and what its daemon sees of it."""
+"""A rank's status: what its monitor thread answers, and what its daemon sees from outside."""
 
 from dataclasses import dataclass, field
 from enum import Enum
@@ -32,7 +32,7 @@ class Call:
     shape: str = ""  # only where all ranks must agree on it
     peer: int | None = None  # None for a recv from any rank
     pending: bool = True
-    skipped: str | None = None  # the signature of the call that had always come in its place
+    skipped: str | None = None  # the `signature` of the call that the rank usually made at this point
     age_s: float | None = None  # None if it is not recorded
     timeout_s: float | None = None
     started: bool = False  # its device is known to have reached it; otherwise it may only be queued
@@ -71,8 +71,8 @@ class RankStatus:
     idle_s: float = 0.0
     exit_code: int | None = None
     returned: bool = False  # its script has ended without an error
-    error: str | None = None  # or with this one
-    echo: bool = False  # which only says that a peer was lost
+    error: str | None = None  # the error with which its script has ended
+    echo: bool = False  # that error only says that a peer was lost
     # From the rank
     answered: bool = False
     stack: tuple[Frame, ...] = ()  # of the main thread, innermost first
@@ -90,7 +90,7 @@ def signature(group: str, op: str, shape: str = "") -> str:
 
 
 def pack_ranks(ranks: list[int]) -> str:
-    """`0:1024:8` or `0,3,4`. Spelt out, the groups of a job would grow with the square of its size."""
+    """`0:1024:8` or `0,3,4`. As full lists, the groups of a job would grow with the square of its size."""
     if len(ranks) > 2 and (stride := ranks[1] - ranks[0]) > 0:
         even = range(ranks[0], ranks[-1] + 1, stride)
         if ranks == list(even):

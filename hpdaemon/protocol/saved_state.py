@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ..settings import Settings
 
 SETUP_VARIABLE = "HPDAEMON_STATE"
-#: Of slots in memory and of durable copies.
+#: The version of the format of labels in memory, and of durable copies.
 FORMAT = 1
 #: For each rank: the snapshot being written, the one before, and one that is verified or going to disk.
 SLOTS = 3
@@ -33,7 +33,7 @@ class Setup(NamedTuple):
     folder: str | None  # this job's own, for durable copies
     interval_s: float
     keep: int
-    # The rest is the daemon's.
+    # Only a daemon sets the rest.
     memory: str | None = None  # a folder with links to slots that outlive the ranks
     grace_s: float = 0.0  # how long a node that leaves may take over its last copy
     first_rank: int = 0
@@ -78,7 +78,7 @@ class Key(NamedTuple):
 class Taint(NamedTuple):
     """Corruption was found: up to this `restore_id`, only what this check has verified may be used.
 
-    It is kept as the name of an empty file, which even a full disk has room for.
+    It is stored as the name of an empty file, so that a full disk does not prevent it.
     """
 
     restore_id: int
@@ -105,7 +105,7 @@ class Taint(NamedTuple):
 
 
 class RestoreRecord(NamedTuple):
-    """What the node's ranks last agreed on with the others. It lies in the memory folder."""
+    """The job's latest restore, as this node's ranks tell their daemon. It is the file `stamp` in memory."""
 
     restore_id: int
     folder: str | None  # rank 0's, since command lines may differ between nodes

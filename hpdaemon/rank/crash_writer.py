@@ -1,4 +1,4 @@
-"""Leave the daemon a note on why this rank ends. It is a file, so that no backlog of logs can hold it up."""
+"""Write for the daemon why this rank ends. It is a file, so that no backlog of events can delay it."""
 
 import contextlib
 import faulthandler

@@ -159,7 +159,7 @@ def _history(entries: list[Entry]) -> Iterator[tuple[str, Entry | None]]:
 
 
 def _with_skips(entries: list[Entry]) -> Iterator[tuple[Entry, str | None]]:
-    """Each entry, and the call of the rank's loop that had always come in its place, if there is one."""
+    """Each entry, and the call that the rank's loop had always made at that point, if it has skipped one."""
     for backend in {entry.backend for entry in entries}:  # the order across recorders is not kept
         followers: defaultdict[str, Counter[str]] = defaultdict(Counter)
         last_at: dict[str, int] = {}

@@ -1,4 +1,4 @@
-"""A thread in each rank that looks for signs of progress between steps, and says where the rank stands.
+"""A thread in each rank that looks for signs of progress between steps, and answers the daemon's queries.
 
 The training thread does nothing for it. While steps are made, it only wakes to see that they are.
 """
@@ -216,7 +216,7 @@ class MonitorThread:
 
 
 def _listen(page_path: str) -> socket.socket | None:
-    """Open the two ways in which the daemon asks where the rank stands. Progress is seen without them."""
+    """Open the two ways in which the daemon asks for the rank's status. Progress is seen without them."""
     try:
         with contextlib.suppress(FileNotFoundError):  # it is there if the rank has begun again, cold
             os.unlink(page_path + progress.MONITOR_SUFFIX)

@@ -13,7 +13,7 @@ _replaced_main: list[ModuleType] = []  # its globals must outlive it: our frames
 
 
 def import_folder(argv: list[str]) -> str | None:
-    """What the interpreter puts first on `sys.path` for these words."""
+    """What the interpreter puts first on `sys.path` for this command line."""
     if argv[0] != "-m" and pkgutil.get_importer(argv[0]) is not None:  # a folder or a zip file
         return os.path.abspath(argv[0])
     if getattr(sys.flags, "safe_path", False):

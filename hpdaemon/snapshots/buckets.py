@@ -36,7 +36,7 @@ class Buckets:
             except Unavailable as error:
                 _not_exact(str(error))
             except torch.OutOfMemoryError:
-                _not_exact("the device has no room for a look at DDP's buckets")
+                _not_exact("the device has too little memory to read DDP's buckets")
             self._unsettled.remove(wrapper)
         return self._orders
 

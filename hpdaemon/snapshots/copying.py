@@ -21,7 +21,7 @@ from .folder_worker import FolderWorker
 from .slots import Slot, holding, slot_with
 from .worker import Worker
 
-# Older copies than these are pruned, or verified already.
+# How many copies a rank goes on marking as verified. Older ones are pruned, or verified already.
 REMEMBERED_COPIES = 8
 # Background work on the folder is reported after this long without progress.
 WARN_AFTER_S = 20.0
@@ -78,9 +78,10 @@ class Destination(NamedTuple):
         return True
 
     def write_newest(self, ranks: Sequence[Sequence[Slot]]) -> None:
-        """From these ranks' slots, all that a restore or a rollback may want and the folder lacks.
+        """Write from these ranks' slots what a restore or a rollback may need, and the folder lacks.
 
-        Ranks elsewhere may lack the newest snapshot. So unless that makes a copy, the one before goes too.
+        Ranks elsewhere may lack the newest snapshot. If its copy stays incomplete, the one before is
+        written too.
         """
         held = policy.in_common([holding(slots) for slots in ranks])
         for key in policy.usable(held, self.taints):
@@ -144,7 +145,7 @@ class Copier:
     def start(self, slot: Slot) -> None:
         label = slot.label
         assert label is not None
-        # After an old verified snapshot the newest is due at once, but a failure waits for its interval.
+        # After copying an old verified snapshot, the next copy is due at once. A retry waits an interval.
         self._fresh_at = time.time() if label.key == self._tried else max(label.taken_at, self._fresh_at)
         self.copying = self._tried = label.key
 
@@ -207,7 +208,7 @@ class Copier:
         return future
 
     def _clear_drafts(self, present: Key) -> None:
-        """Of copies that some rank failed to write."""
+        """Remove the drafts of earlier copies, which some rank failed to finish."""
         drafts = drafts_of(self.to.folder, self.to.restore_id)
         with contextlib.suppress(OSError):
             for name in names_in(drafts):
@@ -217,13 +218,13 @@ class Copier:
 
 
 def load_writer() -> None:
-    """Not before it is needed, since importing torch.distributed.checkpoint would slow every restart."""
+    """Import `writing` only when needed: importing torch.distributed.checkpoint would slow every restart."""
     with contextlib.suppress(Exception):  # as with no usable temp folder; the write reports it
         importlib.import_module(".writing", __package__)
 
 
 def reason(error: BaseException) -> str:
-    """torch.save buries a full disk under an error of its own."""
+    """The text of the underlying OSError: torch.save hides a full disk behind an error of its own."""
     cause: BaseException | None = error
     while cause is not None and not (isinstance(cause, OSError) and cause.strerror):
         cause = cause.__context__ if not isinstance(cause, OSError) else None

@@ -86,7 +86,7 @@ def mark(folder: Path, restore_id: int, key: Key, rank: int, checks: Collection[
         for copy in (
             drafts_of(folder, restore_id) / str(key),
             folder / str(key),
-        ):  # the order in which it moves
+        ):  # draft first, as it may move
             with contextlib.suppress(FileNotFoundError):
                 (copy / f"passed-{check}-{rank}").touch()
                 break
@@ -113,7 +113,7 @@ def prune(folder: Path, keep: int, taints: Iterable[Taint]) -> None:
 
 
 def discard(folder: Path, path: Path) -> None:
-    """In one step, so that nobody finds half of it."""
+    """Move it to the trash by one rename, so that nobody finds it half removed."""
     note_progress()
     with contextlib.suppress(FileNotFoundError):
         path.rename(folder / f"{_TRASH}{os.urandom(8).hex()}")

@@ -162,7 +162,7 @@ def _laid_out(values: Tensor, entry: Entry) -> Tensor:
 
 
 def _moves(each: Any, entry: Entry) -> bool:
-    """Whether loading puts it on its device, which may have no room for a second copy."""
+    """Whether loading puts it on its device, which may lack the memory for a second copy."""
     if isinstance(each, torch.optim.Optimizer):
         return entry.path[1:2] == ("state",)
     return isinstance(each, torch.nn.Module) and len(entry.path) == 2

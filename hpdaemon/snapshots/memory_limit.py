@@ -1,4 +1,4 @@
-"""Take memory only if it is there. Shared memory counts against the job's limit, and the kernel kills."""
+"""Allocate shared memory only if it is free: it counts against the cgroup's limit."""
 
 import contextlib
 import errno

@@ -25,7 +25,7 @@ from .loading import Loading, Source
 from .parts import Reader, read_file
 from .slots import Slot, holding, slot_with
 
-# How long a node that the job has left behind may take to say that it is writing its parts.
+# How long a node that has left the job may take to say that it is writing its parts.
 LEAVING_TIMEOUT_S = 2.0
 
 
@@ -36,7 +36,7 @@ class Candidate(NamedTuple):
 
 
 class Restoring:
-    """Every rank takes every step here together."""
+    """All ranks call its methods together."""
 
     def __init__(self, setup: Setup, agreement: Agreement, slots: list[Slot], worker: FolderWorker) -> None:
         self._setup, self._agreement, self._slots, self._worker = setup, agreement, slots, worker
@@ -177,7 +177,7 @@ class Restoring:
             return self._agree(vote, _first)
 
         def look() -> dict[str, Any]:
-            # A node that has died writes nothing, and then our own parts would be a waste of time.
+            # A node that has died writes no parts, and without those the copy cannot become whole.
             return {"hope": all_here or _within(LEAVING_TIMEOUT_S, lambda: bool(names_in(drafts)))}
 
         def write() -> dict[str, Any]:
@@ -260,7 +260,7 @@ class Restoring:
         return f"The saved state ({what}) does not fit: {str(error).rstrip('.')}. It is untouched. {way_out}"
 
     def _finish(self, chosen: Candidate | None, where: str) -> None:
-        """Give up what is of no more use, and say what has happened."""
+        """Drop the snapshots that cannot be used, and emit the events."""
         self.whole = {key: self.whole[key] for key in policy.usable(self.whole, self.taints)}
         for slot in self._slots:
             if slot.label is None or slot.label.key not in self.whole:
@@ -275,7 +275,7 @@ class Restoring:
             announce("state_not_copied", "error", summary=summary)
         for damage in self._damage:
             announce("state_damaged", "error", summary=f"Going back to older state, because {damage}.")
-        # Nothing has been saved since these were found.
+        # Only taints from after the chosen snapshot mean a rollback.
         taints = [
             taint for taint in self.taints if chosen is None or chosen.key.restore_id <= taint.restore_id
         ]
@@ -357,7 +357,7 @@ def _unreadable(folder: Path | None, why: str) -> str:
 
 
 def _first(votes: list[dict[str, Any]]) -> dict[str, Any]:
-    """For each field, the word of the lowest rank that has one."""
+    """For each field, the value of the lowest rank that has one."""
     return {name: value for vote in reversed(votes) for name, value in vote.items()}
 
 

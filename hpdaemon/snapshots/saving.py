@@ -52,7 +52,7 @@ class Saver:
         try:
             plan = self._planned.result()
         except StoreGone:
-            self._skip("rank 0 has ended")  # the script's next collective has its own word for that
+            self._skip("rank 0 has ended")  # the script's next collective will raise its own error
             return
         self._serial += 1
         key, size = Key(self._restore_id, self._serial, step), capture.nbytes + len(text)
@@ -86,10 +86,10 @@ class Saver:
         self._worker.finish(1.0)
 
     def _free_slot(self, keep: list[Key], size: int) -> tuple[Slot | None, int]:
-        """A slot with room, and how many such there are at most."""
+        """A slot of this size to overwrite, and how many slots this rank can use."""
         free = [slot for slot in self._slots if slot.label is None or slot.label.key not in keep]
         try:
-            # Memory that is taken already, and of that the oldest snapshot's.
+            # Prefer a slot that has its memory already, and then the one with the oldest snapshot.
             slot = min(free, key=lambda slot: (slot.size == 0, slot.label.key if slot.label else ()))
             slot.reserve(size)
         except OSError as error:
@@ -113,7 +113,7 @@ class Saver:
     def _agree(self, step: int, due: bool, usable_slots: int) -> Plan:
         self._labelled.result()
         copier = self._copier
-        copying = copier and copier.copying  # first: it is cleared after `copied` is set
+        copying = copier and copier.copying  # read it first: it is cleared after `copied` is set
         vote = [
             step,
             list(holding(self._slots).items()),

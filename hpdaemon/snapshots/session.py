@@ -28,7 +28,7 @@ from .slots import Slot
 
 # How long a rank that has finished waits for the others to finish their last snapshot.
 LAST_SNAPSHOT_TIMEOUT_S = 5.0
-# And for its background copy to notice that it is cancelled.
+# How long it waits for its background copy to notice that it is cancelled.
 COPIER_TIMEOUT_S = 60.0
 
 
@@ -104,7 +104,7 @@ class Session:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def release(self) -> None:
-        """For another session. At exit the slots are left alone, since unpinning waits for the device."""
+        """Close, and free the slots for another session. Not for exit: unpinning waits for the device."""
         self.close()
         if self._copier is None or self._copier.copying is None:
             for slot in self._slots:

@@ -26,7 +26,7 @@ from . import memory_limit
 from .contents import Capture, Contents, Entry
 from .errors import Damaged
 
-# Room for `Contents` to grow, as step counts and learning rates get more digits.
+# Spare bytes for `Contents` to grow, as step counts and learning rates get more digits.
 SLACK_BYTES = 2**16
 
 
@@ -74,7 +74,7 @@ class Slot:
         return os.fstat(self._opened()).st_size
 
     def reserve(self, size: int) -> None:
-        """Give up the snapshot in it, and make room for one of this size. Raises OSError."""
+        """Drop the snapshot in it, and allocate memory for one of this size. Raises OSError."""
         self.relabel(None)
         if self._map is not None and len(self._map) >= size:
             return
@@ -88,7 +88,7 @@ class Slot:
             raise
 
     def fill(self, capture: Capture, text: bytes) -> dict[torch.device, Any]:
-        """Copy it in. It is all there once each device's event has happened."""
+        """Copy the state into the slot. The copy is complete once each returned device event has happened."""
         devices = {tensor.device for _, tensor in capture.copies if not tensor.is_cpu}
         if any(device.type == "cuda" for device in devices):
             self._pin()
@@ -158,7 +158,7 @@ class Slot:
         code = int(torch.cuda.cudart().cudaHostRegister(address, len(self._mapped()), 0))
         self._pinned_at = -1 if code else address
         if code:
-            with contextlib.suppress(RuntimeError):  # takes the error, which the next kernel would report
+            with contextlib.suppress(RuntimeError):  # clears the error, or the script's next kernel raises it
                 torch.zeros(1, device="cuda").add_(1)
             summary = f"Snapshot memory cannot be pinned (CUDA error {code}), so save() waits for its copy."
             runtime.current().emit("state_not_pinned", "warning", summary=summary)

@@ -42,7 +42,7 @@ from .shards import Piece
 from .slots import Label, Slot
 
 BUNDLE_BYTES = 2**27
-# What is smaller often differs between replicas, as generators and running statistics do.
+# Smaller tensors get a bundle of their own: they often differ between replicas, as running statistics do.
 SMALL_BYTES = 2**16
 # A bundle that has not grown for this long has lost its writer.
 STALL_S = 3.0
@@ -74,9 +74,9 @@ def write_part(folder: Path, restore_id: int, slot: Slot, cancelled: threading.E
     except Cancelled:
         raise
     except Exception:
-        if copy.exists():  # published under our hands
+        if copy.exists():  # another rank has published it meanwhile
             return False
-        folders.enter(folder, restore_id)  # the fence is the better explanation
+        folders.enter(folder, restore_id)  # raises Fenced, if that was the cause
         folders.discard(folder, draft)
         folders.empty_trash(folder)
         raise

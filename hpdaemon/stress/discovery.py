@@ -28,7 +28,7 @@ _UNCOUNTED = "?"
 class Entry:
     """What is known of one model. It must not refer to the model, which the script may discard."""
 
-    #: Its layout and its place among those like it: ranks make models in one order, but free them in any.
+    #: A hash of its layout, and its number among models of that layout, in the order that they were made.
     key: str
     #: The global ranks that hold the same parameters.
     replicas: list[int]
@@ -37,7 +37,7 @@ class Entry:
     #: It took no part in the step of the last round.
     idle: bool = False
     writes_parameters: bool = False
-    #: The parts that have replayed exactly here, and the checks that have ever differed with no one to blame.
+    #: The parts that have replayed exactly here, and the checks that have ever differed with no culprit.
     proven: set[str] = field(default_factory=set)
     irreproducible: set[str] = field(default_factory=set)
 

@@ -42,7 +42,7 @@ class HostCopy:
 
 
 class HostCopier:
-    """Keeps each tensor once, up to a share of the host's memory."""
+    """Copies tensors to the host, up to a share of the host's memory."""
 
     def __init__(self) -> None:
         self._spare_bytes = devices.free_host_bytes() * HOST_SHARE

@@ -23,7 +23,7 @@ def check(peers: Peers, device: torch.device, memory_budget_bytes: int) -> Resul
     turn = peers.turns = max(peers.gather("hccs/turn", peers.turns).values()) + 1
     peers.find_local()
     to, sources = links.partners(peers.rank, peers.world, peers.local, turn - 1)
-    # Only between nodes do partners change. A device has room for those of one turn.
+    # Partners on other nodes change with each turn, and a device has memory only for those of one turn.
     afresh = len(peers.local) < peers.world and (peers.holds_device_memory or turn % TURNS_PER_GROUP == 0)
     peers.connect("hccs", device, partners=max(len(to), len(sources)), afresh=afresh)
 

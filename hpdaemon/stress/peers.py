@@ -1,4 +1,4 @@
-"""This rank's dealings with the others: when they meet, and the group on which they then exchange tensors.
+"""How ranks meet for a round, through the store, and the process group on which they exchange tensors.
 
 Nothing here uses a group of the script's, where a check could pair with an all-reduce of gradients.
 """
@@ -149,7 +149,7 @@ class Peers:
                 self._pause_until = time.monotonic() + RETRY_PAUSE_FACTOR * self.timeout_s
 
     def gather(self, topic: str, value: Any, among: Sequence[int] | None = None) -> dict[int, Any]:
-        """Inside a round: the ballots of all ranks, or of those named."""
+        """Inside a round: the values of all ranks, or of those named."""
         if among is not None:
             topic += f"/{zlib.crc32(repr(list(among)).encode())}"
         self._gathers[topic] += 1
@@ -163,7 +163,7 @@ class Peers:
         _raise_first(self.gather(topic, trouble, among))
 
     def connect(self, topic: str, device: torch.device, *, partners: int, afresh: bool = False) -> None:
-        """Have a sound group of our own on all ranks, with room for so many partners, or raise on all."""
+        """Get a working group of our own, with memory for so many partners, or raise on all ranks."""
         try:
             self._connect(topic, device, partners, afresh)
         except Exception as error:
@@ -171,7 +171,7 @@ class Peers:
             raise
 
     def release(self) -> None:
-        """After a check: destroy a group that has buffers on a device, where the job may need the room."""
+        """After a check: destroy a group that has buffers on a device, where the job may need the memory."""
         if self.holds_device_memory:
             self._no_group = "the ranks have not connected"
             self._disconnect()
@@ -272,7 +272,7 @@ class Peers:
             self.all_reduce(first)
 
     def _lack_of_memory(self, backend: str, partners: int) -> str:
-        """If NCCL finds no room on one rank, the others wait until it ends them."""
+        """Checked first: if NCCL runs out of memory on one rank, the others hang until it aborts them."""
         if self.transport_device.type == "cpu":
             return ""
         needed = communicator.most_bytes(backend, partners=partners, local=len(self.local), world=self.world)
@@ -295,8 +295,8 @@ class Peers:
         self, name: str, step: int, timeout_s: float, offer: Any, give_up: Callable[[], bool] = lambda: False
     ) -> list[int]:
         value = [step, step + self.offset, offer]
-        values_by_rank = self._all_gather(name, value, range(self.world), timeout_s, give_up).values()
-        steps, counted, self.offers = map(list, zip(*values_by_rank, strict=True))
+        values = self._all_gather(name, value, range(self.world), timeout_s, give_up).values()
+        steps, counted, self.offers = map(list, zip(*values, strict=True))
         self.skewed |= any(other != step for other in steps)
         self._round = name
         self._gathers.clear()
@@ -370,7 +370,7 @@ class Peers:
 
 
 def _compressed(values_by_rank: dict[int, Any]) -> list[Any]:
-    """The first ballot, and those that differ. Where ranks agree, each reads as little at any world size."""
+    """The first value, and those that differ. Where ranks agree, each reads as little at any world size."""
     first = next(iter(values_by_rank.values()))
     return [first, [(rank, value) for rank, value in values_by_rank.items() if value != first]]
 

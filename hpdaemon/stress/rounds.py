@@ -67,7 +67,7 @@ class Rounds:
 
     def start(self) -> None:
         process = self._process
-        # First, so that nothing acts on a step before its round has had its say.
+        # First, so that no other listener acts on a step before its round has run.
         process.after_step.insert(0, self._after_step)
         self._cleanup.callback(process.after_step.remove, self._after_step)
         if self._periodic or process.supervised or self._from_daemon:

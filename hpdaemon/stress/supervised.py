@@ -1,4 +1,4 @@
-"""The daemon's way in: rounds for a script that knows nothing of them."""
+"""Start rounds from the daemon's settings, for a script that does not configure them."""
 
 from collections.abc import Callable
 from typing import Any

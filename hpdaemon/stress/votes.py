@@ -12,7 +12,7 @@ Replayed = Literal["matches", "differs", "varies", "unordered"]
 
 
 class Finding(NamedTuple):
-    """`skipped` does not apply to this model. `disputed` is a difference that cannot be laid on anyone."""
+    """`skipped` does not apply to this model. `disputed` is a difference not attributable to a rank."""
 
     state: Literal["pass", "skipped", "disputed", "sdc"]
     reason: str = ""
@@ -20,7 +20,7 @@ class Finding(NamedTuple):
 
 
 def vote(values: Mapping[int, Any], what: str) -> Finding:
-    """Those whom a strict majority outvotes are culprits."""
+    """Ranks that differ from a strict majority are culprits."""
     if len(values) < 2:
         return Finding("skipped", "there is no replica to compare with")
     winner, count = Counter(values.values()).most_common(1)[0]
@@ -35,7 +35,7 @@ def vote(values: Mapping[int, Any], what: str) -> Finding:
 
 
 def excused(finding: Finding, excuse: str) -> Finding:
-    """The finding without its accusation, if there is an innocent way for it to come about."""
+    """The finding with no culprit, if `excuse` gives a harmless explanation for it."""
     if finding.state == "sdc" and excuse:
         return Finding("disputed", f"{finding.reason}, but {excuse}")
     return finding

@@ -11,10 +11,10 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
-from . import Unavailable
+from . import Unavailable, dynamo
 
 # How often another optimizer may step without the primary before it takes over. A GAN's critic steps less.
 STEPS_TO_TAKE_OVER = 16
@@ -32,6 +32,7 @@ class OptimizerWatch:
         self._other_steps: dict[int, int] = {}
         self._outermost: FrameType | None = None
         self._calls = 0
+        self._wrapper: CodeType | None = None
 
     def install(self) -> None:
         import torch
@@ -55,24 +56,39 @@ class OptimizerWatch:
 
         torch.amp.GradScaler.step = step  # type: ignore[method-assign,assignment]
 
-    @staticmethod
-    def _hook(method: Callable[[Any], None]) -> Callable[..., None]:
+    def _hook(self, method: Callable[[Any, FrameType | None], None]) -> Callable[..., None]:
         """A hook that torch.compile runs as it is, and does not trace into a graph."""
         import torch
 
+        is_traced = torch.compiler.is_dynamo_compiling
+        try:
+            compiled_caller = dynamo.callback_getter()
+        except Unavailable:
+            compiled_caller = object  # never None, so each call goes the slower way
         untraced: Callable[[Any], None] | None = None
+
+        def find_caller(optimizer: Any) -> None:
+            if (caller := _calling_step()) is not None:
+                self._wrapper = caller.f_code
+            method(optimizer, caller)
 
         def hook(optimizer: Any, *_: object) -> None:
             nonlocal untraced
+            # Most steps are not compiled, and save the cost of `disable` and of the search for the frame.
+            if not is_traced() and compiled_caller() is None:
+                caller = sys._getframe(1)
+                if caller.f_code is self._wrapper:
+                    method(optimizer, caller)
+                    return
             if untraced is None:
-                untraced = torch.compiler.disable(method)  # late: it imports torch._dynamo, as optimizers do
+                untraced = torch.compiler.disable(find_caller)  # late, since it imports torch._dynamo
             untraced(optimizer)
 
         return hook
 
-    def _enter(self, optimizer: Any) -> None:
+    def _enter(self, optimizer: Any, caller: FrameType | None) -> None:
         # Frames, not a depth counter, which would stick when `step` raises.
-        if (caller := _calling_step()) is None:
+        if caller is None:
             self._inexact(Unavailable("the wrapper of Optimizer.step"))
         if self._outermost is not None:
             frame = caller and caller.f_back
@@ -83,8 +99,8 @@ class OptimizerWatch:
         self._outermost = caller
         self._before(optimizer)
 
-    def _leave(self, optimizer: Any) -> None:
-        if _calling_step() is self._outermost:
+    def _leave(self, optimizer: Any, caller: FrameType | None) -> None:
+        if caller is self._outermost:
             self._outermost = None
             self._stepped(optimizer)
 
@@ -96,7 +112,8 @@ class OptimizerWatch:
             if primary is not None and steps <= STEPS_TO_TAKE_OVER:
                 return
             self._primary = weakref.ref(optimizer)
-        self._other_steps.clear()
+        if self._other_steps:
+            self._other_steps.clear()
         self._after()
 
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from . import private
+from . import Unavailable, private
 from .dynamo import never_compile
 
 Function = Callable[..., Any]
@@ -23,9 +23,11 @@ def backward_queue() -> Callable[[Callable[[], None]], None]:
 
 def compiles_backward() -> bool:
     """Whether a hook on a gradient would be traced."""
-    with private("torch._dynamo.config.compiled_autograd"):
-        dynamo = sys.modules.get("torch._dynamo")
+    dynamo = sys.modules.get("torch._dynamo")
+    try:  # not `private`, which would cost more than the rest in every tenth step
         return dynamo is not None and bool(dynamo.config.compiled_autograd)
+    except AttributeError as error:
+        raise Unavailable("torch._dynamo.config.compiled_autograd") from error
 
 
 def wrap_waits(timed: Callable[[Function], Function]) -> None:

@@ -12,8 +12,8 @@ from .event_socket import EventSocket
 
 # Polling, because a write that wakes nobody costs a rank less. Where ranks use every core, all that the
 # daemon does holds up a step, so plain metrics are read in larger batches.
-POLL_S = 0.2
-POLLS_FOR_METRICS = 5
+POLL_S = 0.25
+POLLS_FOR_METRICS = 4
 #: The most that `drain` reads, apart from errors, since it blocks the event loop.
 DRAIN_BYTES = 2**20
 CONGESTION_TIMEOUT_S = 2.0
@@ -36,7 +36,7 @@ class Inbox:
         """Read a rank's events from where the last daemon stopped. The page must exist. May raise OSError."""
         self._files[os.path.basename(page_path)] = EventFile(self._keeper, page_path, receiver)
         if self._timer is None:
-            self._timer = self._loop.call_later(POLL_S, self._poll)
+            self._schedule_poll()
 
     def drain(self, page_path: str) -> None:
         """Read what a rank has sent, so that its last events precede the news of its end."""
@@ -88,8 +88,12 @@ class Inbox:
         self.end_generation()
         self._socket.close()
 
+    def _schedule_poll(self) -> None:
+        """At a multiple of POLL_S on the loop's clock, so that other timers can share the wake-up."""
+        self._timer = self._loop.call_at((self._loop.time() // POLL_S + 1) * POLL_S, self._poll)
+
     def _poll(self, *, behind: bool = False) -> None:
-        self._timer = self._loop.call_later(POLL_S, self._poll)
+        self._schedule_poll()
         self._polls += not behind
         everything = not behind and self._polls % POLLS_FOR_METRICS == 0
         self._socket.read()
@@ -102,7 +106,7 @@ class Inbox:
             elif file.read():
                 file.read_errors(file.size)
                 behind = True
-        if behind:
+        if behind and self._timer is not None:
             self._timer.cancel()
             self._timer = self._loop.call_later(0, lambda: self._poll(behind=True))
 

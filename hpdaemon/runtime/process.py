@@ -97,7 +97,7 @@ class Runtime:
             self._watching = True
             self.page[shared.COUNTING] = 1
             inexact = functools.partial(say_off, self, "exact_steps", "Steps may be miscounted")
-            watch = OptimizerWatch(self._optimizer_begins, self._optimizer_done, inexact)
+            watch = OptimizerWatch(self._optimizer_begins, self._complete_step, inexact)
             when_imported("torch", watch.install)
 
     def announce_step(self) -> None:
@@ -105,7 +105,7 @@ class Runtime:
         counted = not self._explicit and self._stepped
         self._explicit = True
         if not counted:
-            self._complete_step()
+            self._complete_step(announced=True)
 
     def resume_at(self, step: int) -> None:
         """The script has restored the state after this step, so the next one is `step + 1`."""
@@ -130,11 +130,9 @@ class Runtime:
         for listener in self.before_optimizer:
             listener(optimizer)
 
-    def _optimizer_done(self) -> None:
-        if not self._explicit:
-            self._complete_step()
-
-    def _complete_step(self) -> None:
+    def _complete_step(self, announced: bool = False) -> None:
+        if self._explicit and not announced:
+            return
         if capturing():  # the step is not run, and no listener may touch the device
             loss = "Steps in a CUDA graph count only where the script calls hpdaemon.step() after each replay"
             say_off(self, "steps_in_graphs", loss, "a replay runs no Python")

@@ -22,6 +22,7 @@ RESERVE_BYTES = 2**20
 STUCK_AFTER_S = 5.0
 
 LATEST_EVERY_S = 2.0
+LATEST_SLACK_S = 1.1
 MAX_LATEST_NAMES = 100
 
 
@@ -47,7 +48,7 @@ class Publisher:
         self._queued = self._position = 0
         self._queued_since = 0.0
         self._latest: dict[int | None, dict[str, Any]] = {}
-        self._latest_timer: asyncio.TimerHandle | None = None
+        self._latest_timer: asyncio.Handle | None = None
         self._latest_at = 0.0
         self._heartbeat: asyncio.Handle | None = None
         self._open = False
@@ -147,8 +148,14 @@ class Publisher:
             latest = self._latest[rank] = {"values": {}}
         latest["event"] = event
         latest["values"].update(values)
-        if self._latest_timer is None:
-            self._latest_timer = self._loop.call_at(self._latest_at + LATEST_EVERY_S, self._send_latest)
+        # It goes out with the first batch after it is due, and has a wake-up of its own only if none comes.
+        due = self._latest_at + LATEST_EVERY_S
+        if self._loop.time() >= due:
+            if self._latest_timer is not None:
+                self._latest_timer.cancel()
+            self._latest_timer = self._loop.call_soon(self._send_latest)
+        elif self._latest_timer is None:
+            self._latest_timer = self._loop.call_at(due + LATEST_SLACK_S, self._send_latest)
 
     def _send_latest(self) -> None:
         if self._latest_timer is None:

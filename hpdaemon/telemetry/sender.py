@@ -112,11 +112,14 @@ class Sender:
             self._commit()
 
     async def _keep_committing(self) -> None:
+        due = 0.0
         while True:
             await self._arrived.wait()
+            if (early_s := due - time.monotonic()) > 0:
+                await asyncio.sleep(early_s)
             self._arrived.clear()
             flood = self._commit() >= BATCH_EVENTS
-            await asyncio.sleep(COMMIT_EVERY_S / 10 if flood else COMMIT_EVERY_S)
+            due = time.monotonic() + (COMMIT_EVERY_S / 10 if flood else COMMIT_EVERY_S)
 
     def _commit_inherited(self) -> None:
         """Go on with the last daemon's stream, and commit what it left in the journal."""
@@ -222,14 +225,15 @@ class Sender:
             await broker.unless_lost(_wait(self._stirred, wake))
 
     def _take_acks(self) -> bool:
-        """Returns whether any event still awaits its acknowledgement."""
+        """Returns whether any event awaits an acknowledgement that is worth waiting for."""
         now = time.monotonic()
         acks, self._acks = self._acks, []
         for ack in acks:
             if self._flow.heard(ack, now, news=self._acknowledge(Position(ack.stream, ack.seq))):
                 self._directory.use(Spool.rewind)
                 self._send_at = 0.0
-        waiting = self._directory.use(Spool.awaited) is not None
+        may_come = self._flow.aggregator_present or self._leaving.is_set()
+        waiting = may_come and self._directory.use(Spool.awaited) is not None
         if not waiting:
             self._flow.settled()
         elif self._flow.should_ask(now):

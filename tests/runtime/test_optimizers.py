@@ -2,12 +2,14 @@
 
 import contextlib
 import importlib
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
+from hpdaemon.compat import Unavailable, dynamo
 from hpdaemon.runtime import Runtime
 from tests.support import needs_compile
 
@@ -115,6 +117,21 @@ def test_a_compiled_step_is_counted_and_not_compiled_again(process, model):
         model, torch.compile(lambda: optimizer.step(), backend=lambda graph, _: graphs.append(graph) or graph)
     )
     assert (process.step, len(graphs)) == (10, 1)
+
+
+@needs_compile
+def test_compiled_and_plain_steps_may_alternate(process, model):
+    optimizer, graphs = sgd(*model.parameters()), []
+    compiled = torch.compile(lambda: optimizer.step(), backend=lambda graph, _: graphs.append(graph) or graph)
+    train(model, optimizer.step, compiled)
+    assert (process.step, len(graphs), said_off(process)) == (20, 1, set())
+
+
+def test_without_the_compilers_callback_steps_count_all_the_same(process, model, monkeypatch):
+    monkeypatch.setattr(dynamo, "callback_getter", mock.Mock(side_effect=Unavailable("it")))
+    (later := Runtime({})).count_steps()
+    train(model, sgd(*model.parameters()).step)
+    assert (later.step, said_off(later)) == (10, set())
 
 
 def test_announcing_steps_beside_an_optimizer_counts_none_twice(process, model):

@@ -144,7 +144,7 @@ class Receiver:
                 "too_many_nodes": f"is from a node beyond the first {MAX_NODES}",
             }[reason]
             summary = f"Skipped {what}: it {why}. /metrics counts any more of these."
-            self.warnings.tell("message_skipped", summary)
+            self.warnings.emit("message_skipped", summary)
 
     def _database_failed(self, event: str, error: sqlite3.Error) -> None:
         self.warnings.set(
@@ -164,7 +164,7 @@ class Receiver:
 
     async def _keep_connected(self) -> NoReturn:
         identifier = f"hpdagg{os.urandom(8).hex()}"
-        pauses = mqtt.pauses()
+        pauses = mqtt.backoff_delays()
         while True:
             began = time.monotonic()
             try:
@@ -174,7 +174,7 @@ class Receiver:
                 self.warnings.set("mqtt_unavailable", str(error))
             self.connection_attempted.set()
             if time.monotonic() - began > 2 * mqtt.ANSWER_S:
-                pauses = mqtt.pauses()
+                pauses = mqtt.backoff_delays()
             await asyncio.sleep(next(pauses))
 
     async def _listen(self, broker: mqtt.Connection) -> None:
@@ -184,7 +184,7 @@ class Receiver:
             if not await broker.subscribe([topics.all_nodes("events"), topics.all_nodes("status")]):
                 raise mqtt.BrokerError("The broker's ACL does not let the aggregator read the nodes' topics.")
             if self.warnings.clear("mqtt_unavailable"):
-                self.warnings.tell("mqtt_connected", "Connected to the broker.")
+                self.warnings.emit("mqtt_connected", "Connected to the broker.")
             self.connection_attempted.set()
             # A broker that has restarted may have lost what it retained.
             self._unpublished = {job: summary for job, (summary, _) in self.fleet.summaries.items()}

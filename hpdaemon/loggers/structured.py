@@ -70,7 +70,7 @@ class _Sink:
 
 
 def _render(event: dict[str, Any]) -> str:
-    style = os.environ.get("HPD_LOG_FORMAT") or ("console" if _watched() else "json")
+    style = os.environ.get("HPD_LOG_FORMAT") or ("console" if _interactive() else "json")
     if style != "console":
         return encode(event)
     event["timestamp"] = datetime.fromisoformat(event.pop("ts")).astimezone().strftime("%H:%M:%S")
@@ -78,7 +78,7 @@ def _render(event: dict[str, Any]) -> str:
     return structlog.dev.ConsoleRenderer(colors=False)(None, event["level"], event)
 
 
-def _watched() -> bool:
+def _interactive() -> bool:
     return sys.stderr.isatty() or "ipykernel" in sys.modules
 
 

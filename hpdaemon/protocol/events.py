@@ -67,11 +67,11 @@ def shorten(text: str, limit: int = MAX_TEXT) -> str:
 
 def plain(value: object, text_limit: int = MAX_TEXT) -> Any:
     """A bounded copy that JSON can hold. Anything else becomes its repr. Never raises."""
-    allowance = 16 * MAX_ITEMS  # shared references can make a small object a huge tree
+    items_left = 16 * MAX_ITEMS  # shared references can make a small object a huge tree
 
     def copy(item: object, depth: int) -> Any:
-        nonlocal allowance
-        allowance -= 1
+        nonlocal items_left
+        items_left -= 1
         try:
             if item is None or isinstance(item, bool):
                 return item
@@ -82,7 +82,7 @@ def plain(value: object, text_limit: int = MAX_TEXT) -> Any:
             if isinstance(item, float):
                 return float(item) if math.isfinite(item) else json.dumps(item)
             if isinstance(item, Mapping | list | tuple | set | frozenset):
-                if depth == MAX_DEPTH or allowance < 0:
+                if depth == MAX_DEPTH or items_left < 0:
                     return f"<{type(item).__name__} cut>"
                 return copy_container(item, depth + 1)
             if getattr(item, "shape", None) == ():  # a NumPy scalar or a scalar tensor

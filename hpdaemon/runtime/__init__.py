@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 
 from .allowances import allowance
 from .identity import global_rank
-from .process import Runtime, say_off
+from .process import Runtime, emit_feature_off
 from .reports import Ratio, Reportable
 
 __all__ = [
@@ -50,7 +50,7 @@ def step() -> None:
 
 def feature_off(feature: str, loss: str, reason: object) -> None:
     """Say, once in this process, what hpdaemon goes without: "`loss`, because `reason`."."""
-    say_off(current(), feature, loss, reason)
+    emit_feature_off(current(), feature, loss, reason)
 
 
 def allow(name: str, seconds: float) -> AbstractContextManager[None]:

@@ -18,7 +18,7 @@ from .devices import capturing
 from .identity import global_rank
 from .imports import when_imported
 from .reports import Reports
-from .vitals import Vitals, steps_in
+from .step_metrics import StepMetrics, steps_in
 
 
 class Runtime:
@@ -42,8 +42,8 @@ class Runtime:
                 environ[shared.SOCKET_VARIABLE], environ[shared.PAGE_VARIABLE], self.page
             )
         self._pid = os.getpid()
-        self._reports = Reports(self._publish_metrics, functools.partial(say_off, self))
-        self._vitals = Vitals()
+        self._reports = Reports(self._publish_metrics, functools.partial(emit_feature_off, self))
+        self._step_metrics = StepMetrics()
         self._watching = self._explicit = self._stepped = False
         self._resumed_from: int | None = None
         atexit.register(self.flush)
@@ -92,11 +92,11 @@ class Runtime:
     def count_steps(self, metrics_interval: float | None = None) -> None:
         """Start counting optimizer steps, once torch is imported. Idempotent."""
         if metrics_interval is not None:
-            self._vitals.interval_ns = int(metrics_interval * 1e9)
+            self._step_metrics.interval_ns = int(metrics_interval * 1e9)
         if not self._watching:
             self._watching = True
             self.page[shared.COUNTING] = 1
-            inexact = functools.partial(say_off, self, "exact_steps", "Steps may be miscounted")
+            inexact = functools.partial(emit_feature_off, self, "exact_steps", "Steps may be miscounted")
             watch = OptimizerWatch(self._optimizer_begins, self._complete_step, inexact)
             when_imported("torch", watch.install)
 
@@ -116,7 +116,7 @@ class Runtime:
         if os.getpid() == self._pid:
             with contextlib.suppress(RuntimeError):  # a failed device cannot be read
                 self._reports.publish_ready()
-                self._publish_vitals(self.page[shared.STEP_AT])
+                self._publish_step_metrics(self.page[shared.STEP_AT])
                 if not self.page[shared.FAILED_AT]:  # after a failure the device may never get there
                     self._reports.publish_ready(wait=True)
         if self._channel is not None:
@@ -135,7 +135,7 @@ class Runtime:
             return
         if capturing():  # the step is not run, and no listener may touch the device
             loss = "Steps in a CUDA graph count only where the script calls hpdaemon.step() after each replay"
-            say_off(self, "steps_in_graphs", loss, "a replay runs no Python")
+            emit_feature_off(self, "steps_in_graphs", loss, "a replay runs no Python")
             return
         now = time.monotonic_ns()
         page = self.page
@@ -144,17 +144,21 @@ class Runtime:
         if not self._stepped:
             self._stepped = True
             page[shared.FIRST_STEP], page[shared.FIRST_STEP_AT] = self.step, now
-            self._vitals.begin(self.step, now)
+            self._step_metrics.begin(self.step, now)
             self.send("first_step", "info", {"resumed_from": self._resumed_from})
-        elif now >= self._vitals.due_ns:
-            self._publish_vitals(now)
+        elif now >= self._step_metrics.due_ns:
+            self._publish_step_metrics(now)
         if self._reports.pending:
             self._reports.publish_ready()
         for listener in tuple(self.after_step):
             listener(self.step)
 
-    def _publish_vitals(self, now: int) -> None:
-        if self._channel is not None and self._stepped and (values := self._vitals.take(self.step, now)):
+    def _publish_step_metrics(self, now: int) -> None:
+        if (
+            self._channel is not None
+            and self._stepped
+            and (values := self._step_metrics.take(self.step, now))
+        ):
             self._publish_metrics(time.time_ns(), self.step, {"values": values})
 
     def _publish_metrics(self, at_ns: int, step: int, fields: dict[str, Any]) -> None:
@@ -165,11 +169,11 @@ class Runtime:
             self.send("metrics", "info", fields, at=at_ns / 1e9, step=step)
 
 
-def say_off(process: Runtime, feature: str, loss: str, reason: object) -> None:
+def emit_feature_off(process: Runtime, feature: str, loss: str, reason: object) -> None:
     """Not a method, since `process` may be of an older release."""
-    said = process.attached.setdefault("features_off", set())
-    if feature not in said:
-        said.add(feature)
+    emitted = process.attached.setdefault("features_off", set())
+    if feature not in emitted:
+        emitted.add(feature)
         summary = f"{loss}, because {reason}."
         process.emit("feature_off", "warning", feature=feature, reason=str(reason), summary=summary)
 

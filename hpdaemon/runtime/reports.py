@@ -41,10 +41,12 @@ class _Pending(NamedTuple):
 
 class Reports:
     def __init__(
-        self, publish: Callable[[int, int, dict[str, Any]], None], say_off: Callable[[str, str, str], None]
+        self,
+        publish: Callable[[int, int, dict[str, Any]], None],
+        feature_off: Callable[[str, str, str], None],
     ) -> None:
         self._publish = publish
-        self._say_off = say_off
+        self._feature_off = feature_off
         self.pending: deque[_Pending] = deque()
 
     def add(self, step: int, given: Mapping[str, object]) -> None:
@@ -57,7 +59,7 @@ class Reports:
                 values[name] = _capture(name, value, devices)
             elif capturing():
                 loss = "Tensors that are reported during the capture of a CUDA graph are left out"
-                self._say_off("reports_in_graphs", loss, "they have no value until it is replayed")
+                self._feature_off("reports_in_graphs", loss, "they have no value until it is replayed")
             elif not hasattr(value, "__hpdaemon_report__"):
                 values[name] = _capture(name, value, devices)
             elif (ratio := value.__hpdaemon_report__(name)) is not None:

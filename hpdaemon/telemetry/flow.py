@@ -7,7 +7,7 @@ from ..protocol.delivery import Ack, Position
 WINDOW = 8
 ASK_AFTER_S = 1.0
 GONE_AFTER_S = 5.0
-FRUITLESS_RESENDS = 4
+MAX_FAILED_RESENDS = 4
 
 
 class Flow:
@@ -38,7 +38,7 @@ class Flow:
     @property
     def stuck(self) -> bool:
         """Whether the aggregator hears this node's status, but never gets its events."""
-        return self._resends >= FRUITLESS_RESENDS
+        return self._resends >= MAX_FAILED_RESENDS
 
     def sent(self, end: Position, now: float) -> None:
         if self.aggregator_present:

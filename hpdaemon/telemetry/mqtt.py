@@ -45,7 +45,7 @@ class DetachedExecutor(ThreadPoolExecutor):
         return future
 
 
-def pauses() -> Iterator[float]:
+def backoff_delays() -> Iterator[float]:
     """Waits between attempts, spread out so that a fleet does not come back in one instant."""
     longest = 0.2
     while True:
@@ -137,7 +137,7 @@ async def connect(
     assert url is not None
     broker = f"the broker at {url.address}"
 
-    class Inbox(asyncio.Queue[aiomqtt.Message]):
+    class MessageQueue(asyncio.Queue[aiomqtt.Message]):
         def put_nowait(self, message: aiomqtt.Message) -> None:
             on_message(message.topic.value, message.payload, message.retain)
 
@@ -159,7 +159,7 @@ async def connect(
         will=aiomqtt.Will(*will, qos=1, retain=True) if will else None,
         keepalive=KEEPALIVE_S,
         timeout=ANSWER_S,
-        queue_type=Inbox,
+        queue_type=MessageQueue,
         logger=log,
         socket_options=[(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)],
     )

@@ -81,29 +81,29 @@ class Publisher:
             self._position = position
         if first:
             self._queued_since = time.monotonic()
-            self._hand_over(self._sender.events_arrived)
+            self._call_in_sender(self._sender.events_arrived)
 
     def status_changed(self) -> None:
         if self._open and self._heartbeat is not None:
             self._heartbeat.cancel()
-            self._heartbeat = self._loop.call_soon(self._beat)
+            self._heartbeat = self._loop.call_soon(self._send_heartbeat)
 
     async def __aenter__(self) -> Self:
         self._loop = asyncio.get_running_loop()
         self._ended = asyncio.Event()
         self._open = True
-        self._beat()
+        self._send_heartbeat()
         threading.Thread(target=self._run, name="sender", daemon=True).start()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._beat()
+        self._send_heartbeat()
         self._send_latest()
         self._open = False
         for timer in (self._heartbeat, self._latest_timer):
             if timer is not None:
                 timer.cancel()
-        self._hand_over(self._sender.leave, self.leave_online)
+        self._call_in_sender(self._sender.leave, self.leave_online)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(EXIT_S + 1):
                 await self._ended.wait()
@@ -120,7 +120,7 @@ class Publisher:
             with contextlib.suppress(RuntimeError):
                 self._loop.call_soon_threadsafe(self._ended.set)
 
-    def _hand_over(self, action: Callable[..., None], *arguments: object) -> None:
+    def _call_in_sender(self, action: Callable[..., None], *arguments: object) -> None:
         with contextlib.suppress(RuntimeError):  # the sender has ended
             self._sender_loop.call_soon_threadsafe(action, *arguments)
 
@@ -133,12 +133,12 @@ class Publisher:
             taken, self._queue, self._queued = self._queue, [], 0
             return taken, self._position
 
-    def _beat(self) -> None:
+    def _send_heartbeat(self) -> None:
         """From the daemon's own loop, so that a daemon that hangs goes silent."""
         if self._heartbeat is not None:
             self._heartbeat.cancel()
-        self._heartbeat = self._loop.call_later(self._settings.heartbeat_interval, self._beat)
-        self._hand_over(self._sender.set_status, self._status() | {"heartbeat": timestamp(time.time())})
+        self._heartbeat = self._loop.call_later(self._settings.heartbeat_interval, self._send_heartbeat)
+        self._call_in_sender(self._sender.set_status, self._status() | {"heartbeat": timestamp(time.time())})
 
     def _note_metrics(self, event: Event) -> None:
         if not self._open or not isinstance(values := event.get("values"), dict):
@@ -169,4 +169,4 @@ class Publisher:
         }
         host = ranks.pop(None, None)
         payload = {"v": VERSION, "node": self._settings.node, "ranks": ranks, "host": host}
-        self._hand_over(self._sender.set_metrics, encode(payload))
+        self._call_in_sender(self._sender.set_metrics, encode(payload))

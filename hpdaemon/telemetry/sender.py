@@ -26,7 +26,7 @@ from .warnings import Warnings
 
 COMMIT_EVERY_S = 0.05
 METRICS_EVERY_S = 0.8  # less than the time between the batches that the inbox reads
-TEND_EVERY_S = 10.0
+MAINTAIN_EVERY_S = 10.0
 ECHO_S = 3.0
 EXIT_S = 3.0
 HANDOVER_S = 0.5
@@ -63,8 +63,8 @@ class Sender:
         self._status: dict[str, Any] = {}
         self._metrics: str | None = None
         self._arrived = asyncio.Event()
-        self._stirred = asyncio.Event()
-        self._dismissed = asyncio.Event()
+        self._wake = asyncio.Event()
+        self._stop_requested = asyncio.Event()
         self._leaving = asyncio.Event()
         self._status_due = self._metrics_due = self._leave_online = False
         self._acks: list[Ack] = []
@@ -72,22 +72,22 @@ class Sender:
         self._send_at = self._connected_at = 0.0
         self._echo_due: float | None = None
         self._echoed = False
-        self._twin_heard: float | None = None
+        self._name_conflict_until: float | None = None
 
     def events_arrived(self) -> None:
         self._arrived.set()
 
     def set_status(self, status: dict[str, Any]) -> None:
         self._status, self._status_due = status, True
-        self._stirred.set()
+        self._wake.set()
 
     def set_metrics(self, payload: str) -> None:
         self._metrics, self._metrics_due = payload, True
-        self._stirred.set()
+        self._wake.set()
 
     def leave(self, online: bool) -> None:
         self._leave_online = online
-        self._dismissed.set()
+        self._stop_requested.set()
 
     async def run(self) -> None:
         self._home = _home(self._settings.state_dir)
@@ -97,17 +97,20 @@ class Sender:
         with contextlib.closing(self._directory):
             self._commit_inherited()
             async with asyncio.TaskGroup() as tasks:
-                chores = [tasks.create_task(self._keep_committing()), tasks.create_task(self._keep_tending())]
-                talking = tasks.create_task(self._keep_connected())
-                await self._dismissed.wait()
+                background = [
+                    tasks.create_task(self._keep_committing()),
+                    tasks.create_task(self._keep_maintaining()),
+                ]
+                connection = tasks.create_task(self._keep_connected())
+                await self._stop_requested.wait()
                 self._commit()
-                if self._warnings.tell_drops(now=True):
+                if self._warnings.emit_drops(now=True):
                     await asyncio.sleep(COMMIT_EVERY_S * 2)  # the notice comes back as an event
                 self._leaving.set()
-                self._stirred.set()
+                self._wake.set()
                 timeout_s = HANDOVER_S if self._leave_online else EXIT_S if self._connected_at else 1.0
-                await asyncio.wait([talking], timeout=timeout_s)
-                for task in (talking, *chores):
+                await asyncio.wait([connection], timeout=timeout_s)
+                for task in (connection, *background):
                     task.cancel()
             self._commit()
 
@@ -140,63 +143,63 @@ class Sender:
         (events, position), held_before = self._take(), self._held_back
         if events:
             self._append(events, position)
-            self._warnings.tell_drops()
+            self._warnings.emit_drops()
             self._held_back += len(events)
             if self._held_back >= BATCH_EVENTS or any(priority for priority, _ in events):
                 self._send_at = 0.0
         if not held_before or not self._send_at:  # otherwise a timer is set for them
-            self._stirred.set()
+            self._wake.set()
         return len(events)
 
-    async def _keep_tending(self) -> None:
+    async def _keep_maintaining(self) -> None:
         while True:
-            await asyncio.sleep(min(TEND_EVERY_S, self._settings.heartbeat_interval))
-            self._directory.tend()
+            await asyncio.sleep(min(MAINTAIN_EVERY_S, self._settings.heartbeat_interval))
+            self._directory.maintain()
             self._send_at = 0.0
-            self._warnings.tell_drops()
-            if self._twin_heard is not None and time.monotonic() > self._twin_heard:
-                self._twin_heard = None
+            self._warnings.emit_drops()
+            if self._name_conflict_until is not None and time.monotonic() > self._name_conflict_until:
+                self._name_conflict_until = None
                 self._warnings.clear("node_name_conflict")
-            self._stirred.set()
+            self._wake.set()
 
     async def _keep_connected(self) -> None:
         node = self._settings.node
-        pauses = mqtt.pauses()
+        backoff_delays = mqtt.backoff_delays()
         while True:
             last_try = self._leaving.is_set()
             if last_try and self._leave_online:
                 return
             will = (
                 node_topic(node, "status"),
-                encode(self._identity() | self._gone("lost") | {"heartbeat": None}),
+                encode(self._identity() | self._offline_status("lost") | {"heartbeat": None}),
             )
             try:
                 async with mqtt.connect(self._settings, f"hpd{self._daemon}", self._receive, will) as broker:
                     self._connected_at = time.monotonic()
                     if self._warnings.clear("mqtt_unavailable"):
-                        self._warnings.tell("mqtt_connected", "Connected to the broker.")
+                        self._warnings.emit("mqtt_connected", "Connected to the broker.")
                     await broker.subscribe([node_topic(node, "ack"), node_topic(node, "status")])
-                    await self._converse(broker)
+                    await self._publish_while_connected(broker)
                     if not self._leave_online:
-                        await self._publish_status(broker, self._gone("exited"))
+                        await self._publish_status(broker, self._offline_status("exited"))
                     await broker.disconnect()
                     return
             except mqtt.BrokerError as error:
                 self._warnings.set("mqtt_unavailable", str(error))
             if self._connected_at and time.monotonic() - self._connected_at > mqtt.ANSWER_S:
-                pauses = mqtt.pauses()
+                backoff_delays = mqtt.backoff_delays()
             self._connected_at = 0.0
             if last_try:
                 return
-            await _wait(self._leaving, next(pauses))
+            await _wait(self._leaving, next(backoff_delays))
 
-    async def _converse(self, broker: mqtt.Connection) -> None:
+    async def _publish_while_connected(self, broker: mqtt.Connection) -> None:
         """Publish whatever is due, until it is time to leave and nothing is worth waiting for."""
         self._flow.reset()
         self._status_due, self._metrics_due = True, self._metrics is not None
         self._echoed, self._echo_due = False, None
         while True:
-            self._stirred.clear()
+            self._wake.clear()
             leaving = self._leaving.is_set()
             waiting = self._take_acks()
             if leaving and self._leave_online:
@@ -215,14 +218,14 @@ class Sender:
                 continue
             self._check_echo(now)
             if leaving:
-                unsure = now - self._connected_at < FIRST_ANSWER_S
-                if not waiting or not (self._flow.aggregator_present or unsure):
+                answer_may_come = now - self._connected_at < FIRST_ANSWER_S
+                if not waiting or not (self._flow.aggregator_present or answer_may_come):
                     return
             timers = [self._echo_due, self._send_at if self._held_back and self._flow.may_send else None]
             if waiting and (leaving or self._flow.aggregator_present):
                 timers.append(now + (FIRST_ANSWER_S if leaving else ASK_AFTER_S) / 3)
             wake = min((timer - now for timer in timers if timer is not None), default=None)
-            await broker.unless_lost(_wait(self._stirred, wake))
+            await broker.unless_lost(_wait(self._wake, wake))
 
     def _take_acks(self) -> bool:
         """Returns whether any event awaits an acknowledgement that is worth waiting for."""
@@ -282,7 +285,7 @@ class Sender:
             "heartbeat_s": self._settings.heartbeat_interval,
         }
 
-    def _gone(self, reason: str) -> dict[str, Any]:
+    def _offline_status(self, reason: str) -> dict[str, Any]:
         quarantine = self._status.get("quarantine")
         return {"state": OFFLINE, "reason": reason, "job": None, "generation": None, "quarantine": quarantine}
 
@@ -294,15 +297,17 @@ class Sender:
                 self._echoed = True
             elif topic == node_topic(self._settings.node, "status") and not retained:
                 self._see_status(message)
-            self._stirred.set()
+            self._wake.set()
 
     def _see_status(self, status: dict[str, Any]) -> None:
         self._echoed = True
         if status.get("state") == OFFLINE:
             self._status_due = True  # another daemon's last word, or an old will: the node still lives
         elif status.get("home", self._home) != self._home:
-            self._status_due |= self._twin_heard is None  # so that it finds out too
-            self._twin_heard = time.monotonic() + 3 * max(self._settings.heartbeat_interval, TEND_EVERY_S)
+            self._status_due |= self._name_conflict_until is None  # so that it finds out too
+            self._name_conflict_until = time.monotonic() + 3 * max(
+                self._settings.heartbeat_interval, MAINTAIN_EVERY_S
+            )
             self._warnings.set(
                 "node_name_conflict",
                 f"Another machine or state folder also publishes as the node {self._settings.node}. "

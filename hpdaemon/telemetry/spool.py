@@ -219,15 +219,15 @@ class Spool:
         for priority in Priority:
             start = ("", 0)
             while used_bytes(self._database) > self._limit * 0.9:
-                doomed = self._database.execute(
+                oldest = self._database.execute(
                     "SELECT stream, seq FROM events WHERE (stream, seq) > (?, ?) AND priority = ? LIMIT ?",
                     (*start, int(priority), 200 if priority < Priority.NOTICE else 1),
                 ).fetchall()
-                if not doomed:
+                if not oldest:
                     break
-                self._database.executemany("DELETE FROM events WHERE stream = ? AND seq = ?", doomed)
-                shed += len(doomed)
-                start = doomed[-1]
+                self._database.executemany("DELETE FROM events WHERE stream = ? AND seq = ?", oldest)
+                shed += len(oldest)
+                start = oldest[-1]
         return shed
 
 
@@ -246,7 +246,7 @@ def _readable(source: sqlite3.Connection, query: str) -> Iterable[tuple[object, 
 
 def is_damage(error: Exception) -> bool:
     """Whether the file's content is at fault, and not the disk under it."""
-    passing = (
+    transient = (
         "SQLITE_FULL",
         "SQLITE_IOERR",
         "SQLITE_CANTOPEN",
@@ -254,4 +254,6 @@ def is_damage(error: Exception) -> bool:
         "SQLITE_BUSY",
         "SQLITE_NOMEM",
     )
-    return isinstance(error, sqlite3.Error) and not getattr(error, "sqlite_errorname", "").startswith(passing)
+    return isinstance(error, sqlite3.Error) and not getattr(error, "sqlite_errorname", "").startswith(
+        transient
+    )

@@ -29,7 +29,7 @@ class SpoolDirectory:
         self._held: tuple[Path, BinaryIO] | None = None
         self._refused: set[Path] = set()
         self._spool = self._in_memory()
-        self.tend()
+        self.maintain()
 
     def use(self, action: Callable[[Spool], T]) -> T:
         """Act on the spool, or on its replacement if it fails."""
@@ -42,10 +42,10 @@ class SpoolDirectory:
             self._spool.close()
             self._held, self._spool = None, self._in_memory()
             with lock:
-                self._give_up(path, error)
+                self._release_failed(path, error)
             return action(self._spool)
 
-    def tend(self) -> None:
+    def maintain(self) -> None:
         """Get back to the disk, and take over what daemons that are gone have left there."""
         try:
             if self._held is None:
@@ -98,7 +98,7 @@ class SpoolDirectory:
         except NewerFormatError as error:
             lock.close()
             self._refused.add(path)
-            self._warnings.tell("spool_refused", f"{error} Events go to another spool.")
+            self._warnings.emit("spool_refused", f"{error} Events go to another spool.")
             return None
         except BaseException:
             lock.close()
@@ -119,7 +119,7 @@ class SpoolDirectory:
         Path(f"{aside}-wal").unlink(missing_ok=True)
         with contextlib.suppress(FileNotFoundError):
             Path(f"{path}-wal").replace(f"{aside}-wal")
-        self._warnings.tell(
+        self._warnings.emit(
             "spool_corrupt",
             f"The spool was damaged ({error}) and is set aside as {aside}. "
             "Events that could still be read from it will be sent, and any others are lost.",
@@ -130,8 +130,8 @@ class SpoolDirectory:
             self._warnings.dropped(spool.copy_from(damaged))
         return spool
 
-    def _give_up(self, path: Path, error: sqlite3.Error) -> None:
-        """Leave the file fit for `tend` to come back to."""
+    def _release_failed(self, path: Path, error: sqlite3.Error) -> None:
+        """Leave the file fit for `maintain` to come back to."""
         try:
             if not is_damage(error):
                 raise error

@@ -18,17 +18,17 @@ class Warnings:
     def __init__(self, notice: Notice) -> None:
         self._notice = notice
         self._open: dict[str, str] = {}
-        self._told: dict[str, float] = {}
+        self._emitted_at: dict[str, float] = {}
         self._announced: set[str] = set()
         self._counting = threading.Lock()
         self._dropped = 0
-        self._drops_told = -DROPS_EVERY_S
+        self._drops_emitted_at = -DROPS_EVERY_S
 
     @property
     def sentences(self) -> list[str]:
         return list(dict.fromkeys(self._open.copy().values()))
 
-    def tell(self, event: str, summary: str, **fields: object) -> None:
+    def emit(self, event: str, summary: str, **fields: object) -> None:
         self._notice(event, EVENTS[event].level, {**fields, "summary": summary})
 
     def set(self, event: str, summary: str) -> None:
@@ -37,11 +37,13 @@ class Warnings:
             return
         self._open[event] = summary
         now = time.monotonic()
-        self._told = {said: when for said, when in self._told.items() if now - when < REPEAT_AFTER_S}
-        if summary not in self._told:
-            self._told[summary] = now
+        self._emitted_at = {
+            text: when for text, when in self._emitted_at.items() if now - when < REPEAT_AFTER_S
+        }
+        if summary not in self._emitted_at:
+            self._emitted_at[summary] = now
             self._announced.add(event)
-            self.tell(event, summary)
+            self.emit(event, summary)
 
     def clear(self, event: str) -> bool:
         """Returns whether it had been logged, so that its end is worth a line too."""
@@ -55,15 +57,15 @@ class Warnings:
         with self._counting:
             self._dropped += count
 
-    def tell_drops(self, *, now: bool = False) -> bool:
+    def emit_drops(self, *, now: bool = False) -> bool:
         """Returns whether it emitted an event."""
         with self._counting:
-            if not self._dropped or not (now or time.monotonic() - self._drops_told >= DROPS_EVERY_S):
+            if not self._dropped or not (now or time.monotonic() - self._drops_emitted_at >= DROPS_EVERY_S):
                 return False
-            count, self._dropped, self._drops_told = self._dropped, 0, time.monotonic()
+            count, self._dropped, self._drops_emitted_at = self._dropped, 0, time.monotonic()
         summary = (
             f"{count} events were shed, routine ones first, before an aggregator had them: "
             "the spool was full (HPD_SPOOL_SIZE) or its disk too slow."
         )
-        self.tell("events_dropped", summary, count=count)
+        self.emit("events_dropped", summary, count=count)
         return True

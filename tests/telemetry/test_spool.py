@@ -98,9 +98,9 @@ def test_daemons_that_share_a_folder_have_a_spool_each_and_inherit_what_is_left(
             put(second, lines([1, 2]))
             assert drain(second.use) == [1, 2]
             put(second, lines([3]))
-            first.tend()
+            first.maintain()
             assert drain(first.use) == []
-        first.tend()
+        first.maintain()
         assert drain(first.use) == [3]
         first.use(Spool.rewind)
         assert drain(first.use) == [1, 2, 3]
@@ -116,7 +116,7 @@ def test_a_newer_spool_is_refused_untouched_and_another_is_used(directory, tmp_p
     before = (tmp_path / "0.db").read_bytes()
     with directory() as held:
         put(held, lines([2]))
-        held.tend()
+        held.maintain()
     with directory() as held:
         assert drain(held.use) == [2]
     assert (tmp_path / "0.db").read_bytes() == before
@@ -142,7 +142,7 @@ def test_a_corrupt_spool_is_set_aside_and_what_is_sound_goes_on(directory, tmp_p
     with directory() as held:
         put(held, lines([1000]))
         seen = drain(held.use)
-        held.tend()
+        held.maintain()
         seen += drain(held.use)
     assert seen == sorted(set(seen))
     assert len(seen) > at_least
@@ -159,11 +159,11 @@ def test_while_the_disk_is_full_events_wait_in_memory_and_then_return_to_it(dire
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
         try:
             put(held, lines(range(10, 500), padding=500))
-            held.tend()
+            held.maintain()
             put(held, lines([500]))
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        held.tend()
+        held.maintain()
     with directory() as held:
         assert drain(held.use) == list(range(501))
     assert [name for name, _ in told] == ["spool_unwritable"]

@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 
-class Vitals:
+class StepMetrics:
     def __init__(self) -> None:
         self.interval_ns = 2 * 10**9
         self.due_ns = 0

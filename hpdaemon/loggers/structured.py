@@ -91,7 +91,7 @@ class RankLogger(structlog.BoundLoggerBase):
         if args:
             try:
                 event = str(event) % args
-            except (TypeError, ValueError):  # a slip in a log call must not end a job
+            except (TypeError, ValueError):  # a mistake in a log call must not end a job
                 fields = {**fields, "positional_args": args}
         if "event" in fields:
             fields["event_"] = fields.pop("event")

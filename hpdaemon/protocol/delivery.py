@@ -1,6 +1,6 @@
 """The messages that carry a node's events to the aggregator once and in order.
 
-A node numbers its events within a stream. Each batch names the event that stands before it in the spool,
+A node numbers its events within a stream. Each batch names the event before it in the spool,
 and the aggregator stores a batch only if it has that one. So a batch lost on the way stops the stream until
 it is sent again, while events that were shed, or that an earlier database took, do not.
 """
@@ -22,7 +22,7 @@ OFFLINE = "offline"
 
 
 class Priority(IntEnum):
-    """What is shed first has the lowest."""
+    """A full spool sheds the lowest first."""
 
     METRICS = 0
     LOG = 1
@@ -55,7 +55,7 @@ class Batch(NamedTuple):
     events: list[Any]
     #: What must be stored first. None if nothing older is left on the node.
     after: Position | None
-    #: Names one pass of a node through its spool, so that many complaints about one loss cause one resend.
+    #: Names one pass of a node through its spool, so that many reports of one loss cause one resend.
     attempt: str | None
     #: False for a publisher that sends only the three plain fields.
     chained: bool = True

@@ -37,7 +37,7 @@ def encode(value: object) -> str:
 
 
 def number(value: object) -> float | None:
-    """The number that a metric's value stands for, or None if it is not one."""
+    """The number that a metric's value encodes, or None if it is not one."""
     if isinstance(value, str):
         return _NON_FINITE.get(value)
     if isinstance(value, int | float):
@@ -49,7 +49,7 @@ def number(value: object) -> float | None:
 
 
 def printable(text: str) -> str:
-    """The text on one line, with nothing left in it that a terminal would obey."""
+    """The text on one line, with control characters escaped."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 

@@ -44,15 +44,15 @@ def report(values: Mapping[str, object] | None = None, /, **named: object) -> No
 
 
 def step() -> None:
-    """Say that a step is complete, in a loop that has no torch optimizer."""
+    """Count a completed step, in a loop that has no torch optimizer."""
     current().announce_step()
 
 
 def feature_off(feature: str, loss: str, reason: object) -> None:
-    """Say, once in this process, what hpdaemon goes without: "`loss`, because `reason`."."""
+    """Emit `feature_off` once in this process, with the summary "`loss`, because `reason`."."""
     emit_feature_off(current(), feature, loss, reason)
 
 
 def allow(name: str, seconds: float) -> AbstractContextManager[None]:
-    """A stretch that may take this many seconds without progress before it counts as a hang."""
+    """A block of code that may go this many seconds without progress before it counts as a hang."""
     return allowance(current().page, name, seconds)

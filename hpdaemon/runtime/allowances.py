@@ -1,4 +1,4 @@
-"""Stretches in which a script expects to make no progress."""
+"""`hpdaemon.allow`: blocks of code in which a script expects to make no progress."""
 
 import contextlib
 import itertools

@@ -1,11 +1,11 @@
-"""What a rank asks of its accelerator, through the torch that the script has imported."""
+"""Calls to the accelerator, through the torch that the script has imported."""
 
 import sys
 from typing import Any
 
 
 def mark(device: Any) -> Any:
-    """An event that happens once the device has done what is queued on its current stream."""
+    """Record a device event, which completes after the work that is queued on the current stream."""
     torch = sys.modules["torch"]
     event = torch.Event(device=device)
     event.record(torch.accelerator.current_stream(device))
@@ -13,10 +13,10 @@ def mark(device: Any) -> Any:
 
 
 def capturing() -> bool:
-    """Whether this thread is capturing a CUDA graph. What it queues then is not run, and to ask about any
+    """Whether this thread is capturing a CUDA graph. Its kernels do not run then, and querying a device
     event would break the capture."""
     cuda: Any = sys.modules.get("torch.cuda")
     try:
         return bool(cuda.is_initialized() and cuda.is_current_stream_capturing())
-    except AttributeError:  # not imported, or only half
+    except AttributeError:  # not imported, or only partly
         return False

@@ -1,4 +1,4 @@
-"""The one object in a training process that counts its steps and carries its events."""
+"""The one object in a training process that counts its steps and sends its events."""
 
 import atexit
 import contextlib
@@ -101,7 +101,7 @@ class Runtime:
             when_imported("torch", watch.install)
 
     def announce_step(self) -> None:
-        """`hpdaemon.step()`. From its first call on it is the only clock, so that no step counts twice."""
+        """`hpdaemon.step()`. After its first call only these count, so that no step counts twice."""
         counted = not self._explicit and self._stepped
         self._explicit = True
         if not counted:
@@ -117,7 +117,7 @@ class Runtime:
             with contextlib.suppress(RuntimeError):  # a failed device cannot be read
                 self._reports.publish_ready()
                 self._publish_step_metrics(self.page[shared.STEP_AT])
-                if not self.page[shared.FAILED_AT]:  # after a failure the device may never get there
+                if not self.page[shared.FAILED_AT]:  # after a failure the copies may never finish
                     self._reports.publish_ready(wait=True)
         if self._channel is not None:
             self._channel.flush()

@@ -116,7 +116,7 @@ def _unboxed(value: Any) -> Any:
 
 
 def _capture(name: str, value: Any, devices: set[Any]) -> Any:
-    """A number, or a host tensor that will hold it once the device gets there."""
+    """A number, or a host tensor that will hold it once the copy from the device is done."""
     if _is_tensor(value):
         if hasattr(value, "to_local"):  # a DTensor; reducing it would be a collective
             value = value.to_local()

@@ -1,4 +1,4 @@
-"""The metrics that every rank publishes unasked: step time, step rate and memory."""
+"""The metrics that every rank publishes automatically: step time, step rate and memory."""
 
 import contextlib
 import mmap
@@ -32,7 +32,7 @@ def _memory() -> dict[str, float]:
     for name in ("cuda", "xpu", "npu"):
         device = getattr(sys.modules.get("torch"), name, None)
         with contextlib.suppress(AttributeError, RuntimeError):
-            if device is not None and device.is_initialized():  # never be the one to open a device
+            if device is not None and device.is_initialized():  # never initialize a device
                 values["device_memory_bytes"] = device.memory_allocated()
                 values["device_memory_peak_bytes"] = device.max_memory_allocated()
     return values

@@ -1,4 +1,4 @@
-"""When a node may send, must ask, and has to send again. No I/O and no clock."""
+"""Flow control: when to send a batch, ask for an acknowledgement, or resend. No I/O and no clock."""
 
 from collections import deque
 
@@ -11,7 +11,7 @@ MAX_FAILED_RESENDS = 4
 
 
 class Flow:
-    """Only an aggregator's word causes a resend, so subscribers that have none beside them see no repeats."""
+    """Only an aggregator can cause a resend, so without one, subscribers see no repeats."""
 
     def __init__(self, daemon: str) -> None:
         self._daemon = daemon
@@ -32,7 +32,7 @@ class Flow:
 
     @property
     def may_send(self) -> bool:
-        """An aggregator, if there is one, sets the pace, so that a fleet's backlog cannot swamp it."""
+        """An aggregator, if there is one, sets the pace, so that a fleet's backlog cannot overload it."""
         return not self.aggregator_present or len(self._in_flight) < WINDOW
 
     @property
@@ -43,7 +43,7 @@ class Flow:
     def sent(self, end: Position, now: float) -> None:
         if self.aggregator_present:
             if not self._in_flight:
-                self._asked = now  # the batch is a question too
+                self._asked = now  # a batch asks for an acknowledgement too
             self._in_flight.append(end)
 
     def heard(self, ack: Ack, now: float, *, news: bool) -> bool:
@@ -62,7 +62,7 @@ class Flow:
         return True
 
     def settled(self) -> None:
-        """Nothing that was sent awaits an answer, be it stored or shed."""
+        """Everything that was sent has been acknowledged or shed."""
         self._in_flight.clear()
 
     def should_ask(self, now: float) -> bool:
@@ -78,6 +78,6 @@ class Flow:
         return True
 
     def reset(self) -> None:
-        """Forget the aggregator until it speaks again."""
+        """Treat the aggregator as absent until its next acknowledgement."""
         self._heard = self._waiting_since = None
         self._in_flight.clear()

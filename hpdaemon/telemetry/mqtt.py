@@ -1,4 +1,4 @@
-"""One connection to the broker, with its failures put into words. All use of aiomqtt is here."""
+"""One connection to the broker, with a clear message for each failure. All use of aiomqtt is here."""
 
 import asyncio
 import contextlib
@@ -96,7 +96,7 @@ class Connection:
         await self.unless_lost(self._client.publish(topic, payload, qos=1, retain=retain))
 
     def send(self, topic: str, payload: str, *, retain: bool = False) -> None:
-        """Publish without waiting, for what a later message makes up for."""
+        """Publish without waiting, for a message that a later one replaces."""
         self._client._client.publish(topic, payload, retain=retain)
 
     async def subscribe(self, topics: Sequence[str]) -> bool:
@@ -105,7 +105,7 @@ class Connection:
         return not any(getattr(code, "is_failure", False) for code in codes)
 
     async def disconnect(self) -> None:
-        """Leave in good order, so that the broker discards the will."""
+        """Disconnect cleanly, so that the broker discards the will."""
         with contextlib.suppress(aiomqtt.MqttError):
             await self._client.__aexit__(None, None, None)
 
@@ -149,7 +149,7 @@ async def connect(
         raise BrokerError(str(error)) from None
     username = url.username or settings.mqtt_username or (settings.node if password else None)
     log = _LastError()
-    # A new client each time: one that is reused takes itself for connected and repeats old publishes.
+    # A new client each time: one that is reused thinks that it is connected and repeats old publishes.
     client = aiomqtt.Client(
         *url.address,
         identifier=identifier,
@@ -176,14 +176,14 @@ async def connect(
         finally:
             connection._lost.cancel()
     finally:
-        # aiomqtt leaks the socket of a failed attempt. paho closes it in good order once it reads the end.
+        # aiomqtt leaks the socket of a failed attempt. paho closes it cleanly once it reads EOF.
         if isinstance(sock := client._client.socket(), socket.socket):
             with contextlib.suppress(OSError):
                 socket.socket.shutdown(sock, socket.SHUT_RDWR)
 
 
 async def _enter(client: aiomqtt.Client) -> None:
-    """Connect. Left alone, aiomqtt waits out its timeout when the broker hangs up without a word."""
+    """Connect. Left alone, aiomqtt waits out its timeout if the broker just closes the socket."""
     hung_up = asyncio.get_running_loop().create_future()
     on_disconnect = client._client.on_disconnect
 

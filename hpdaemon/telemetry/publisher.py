@@ -55,7 +55,7 @@ class Publisher:
 
     @property
     def problem(self) -> str | None:
-        """What keeps events from the broker or the disk, in words."""
+        """Why events do not reach the broker or the disk, if they do not."""
         return " ".join(self._warnings.sentences) or None
 
     @property
@@ -134,7 +134,7 @@ class Publisher:
             return taken, self._position
 
     def _send_heartbeat(self) -> None:
-        """From the daemon's own loop, so that a daemon that hangs goes silent."""
+        """From the daemon's own loop, so that a daemon that hangs sends no heartbeat."""
         if self._heartbeat is not None:
             self._heartbeat.cancel()
         self._heartbeat = self._loop.call_later(self._settings.heartbeat_interval, self._send_heartbeat)

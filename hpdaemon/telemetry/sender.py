@@ -1,4 +1,4 @@
-"""The thread that commits events to the spool and carries them to the broker."""
+"""The thread that commits events to the spool and publishes them to the broker."""
 
 import asyncio
 import contextlib
@@ -29,6 +29,7 @@ METRICS_EVERY_S = 0.8  # less than the time between the batches that the inbox r
 MAINTAIN_EVERY_S = 10.0
 ECHO_S = 3.0
 EXIT_S = 3.0
+CONNECTING_EXIT_S = 1.0
 HANDOVER_S = 0.5
 FIRST_ANSWER_S = 0.3
 
@@ -108,7 +109,9 @@ class Sender:
                     await asyncio.sleep(COMMIT_EVERY_S * 2)  # the notice comes back as an event
                 self._leaving.set()
                 self._wake.set()
-                timeout_s = HANDOVER_S if self._leave_online else EXIT_S if self._connected_at else 1.0
+                timeout_s = (
+                    HANDOVER_S if self._leave_online else EXIT_S if self._connected_at else CONNECTING_EXIT_S
+                )
                 await asyncio.wait([connection], timeout=timeout_s)
                 for task in (connection, *background):
                     task.cancel()
@@ -255,7 +258,7 @@ class Sender:
         if unsent is None:
             return False
         if unsent.last:
-            # Metrics alone can wait a little, which keeps a large fleet's messages few.
+            # Metrics are batched, so that a large fleet sends few messages.
             self._send_at = time.monotonic() + METRICS_EVERY_S
         batch = Batch(unsent.stream, unsent.seqs, unsent.lines, unsent.after, self._flow.attempt)
         for alert in unsent.alerts:
@@ -267,7 +270,7 @@ class Sender:
         return True
 
     async def _publish_status(self, broker: mqtt.Connection, status: dict[str, Any]) -> None:
-        """The status doubles as the question to the aggregator: do you have everything up to `sent`?"""
+        """The status also asks the aggregator to acknowledge everything up to `sent`."""
         stream, awaited = self._directory.use(lambda spool: (spool.stream, spool.awaited()))
         payload = self._identity() | {"heartbeat": timestamp(time.time())} | status
         payload |= {"stream": stream, "sent": awaited or (stream, 0), "attempt": self._flow.attempt}
@@ -302,9 +305,9 @@ class Sender:
     def _see_status(self, status: dict[str, Any]) -> None:
         self._echoed = True
         if status.get("state") == OFFLINE:
-            self._status_due = True  # another daemon's last word, or an old will: the node still lives
+            self._status_due = True  # another daemon's exit, or an old will: this one is still online
         elif status.get("home", self._home) != self._home:
-            self._status_due |= self._name_conflict_until is None  # so that it finds out too
+            self._status_due |= self._name_conflict_until is None  # so that the other daemon notices too
             self._name_conflict_until = time.monotonic() + 3 * max(
                 self._settings.heartbeat_interval, MAINTAIN_EVERY_S
             )

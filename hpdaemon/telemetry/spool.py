@@ -48,7 +48,7 @@ class _Stream:
 
 
 class Spool:
-    """Appends to a new stream, so a number is never used twice, even if the file is a copy or a backup."""
+    """Appends to a new stream unless it can `resume`, so even a restored backup uses no number twice."""
 
     def __init__(self, database: sqlite3.Connection, limit: int) -> None:
         self._database = database
@@ -113,7 +113,7 @@ class Spool:
             "SELECT seq, priority, crc, line FROM events WHERE stream = ? AND seq > ? ORDER BY seq LIMIT ?",
             (name, stream.sent, BATCH_EVENTS),
         ):
-            # SQLite does not notice a changed byte, and one bad line would spoil its batch for ever.
+            # SQLite does not notice a changed byte, and one bad line would block its batch for ever.
             if not _intact(seq, crc, line):
                 raise sqlite3.DatabaseError("an event does not match its checksum")
             batch.seqs.append(seq)
@@ -136,7 +136,7 @@ class Spool:
                 self._database.execute("UPDATE streams SET published = ?2 WHERE name = ?1", position)
 
     def acknowledge(self, position: Position) -> bool:
-        """Delete what the aggregator has. Returns whether that was news."""
+        """Delete what the aggregator has. Returns whether anything was deleted."""
         if (stream := self._streams.get(position.stream)) is None:
             return False
         with self._database:
@@ -236,7 +236,7 @@ def _intact(seq: object, crc: object, line: object) -> bool:
 
 
 def _readable(source: sqlite3.Connection, query: str) -> Iterable[tuple[object, ...]]:
-    """The rows up to the first damaged page. An error that may pass, such as one of I/O, is raised."""
+    """The rows up to the first damaged page. A transient error, such as one of I/O, is raised."""
     try:
         yield from source.execute(query)
     except sqlite3.Error as error:

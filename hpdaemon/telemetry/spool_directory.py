@@ -14,7 +14,7 @@ from .warnings import Warnings
 MEMORY_BYTES = 8 * 2**20
 
 # With an exclusive lock, WAL needs no shared memory, so a home folder on NFS will do.
-_PRAGMAS = "PRAGMA locking_mode=EXCLUSIVE; PRAGMA synchronous=NORMAL; PRAGMA cache_size=-512"
+_PRAGMAS = "PRAGMA locking_mode=EXCLUSIVE; PRAGMA synchronous=NORMAL; PRAGMA cache_size=-128"
 
 T = TypeVar("T")
 
@@ -46,7 +46,7 @@ class SpoolDirectory:
             return action(self._spool)
 
     def maintain(self) -> None:
-        """Get back to the disk, and take over what daemons that are gone have left there."""
+        """Try the disk again if the spool is in memory, and take over the spools of daemons that ended."""
         try:
             if self._held is None:
                 self._take_first_free()
@@ -131,7 +131,7 @@ class SpoolDirectory:
         return spool
 
     def _release_failed(self, path: Path, error: sqlite3.Error) -> None:
-        """Leave the file fit for `maintain` to come back to."""
+        """Set the file aside if it is damaged, so that `maintain` can open a spool here again."""
         try:
             if not is_damage(error):
                 raise error

@@ -1,4 +1,4 @@
-"""What is wrong with telemetry: shown for as long as it lasts, and logged once, not in a flood."""
+"""Telemetry's problems: each is in the status for as long as it lasts, and is logged once."""
 
 import threading
 import time
@@ -32,7 +32,7 @@ class Warnings:
         self._notice(event, EVENTS[event].level, {**fields, "summary": summary})
 
     def set(self, event: str, summary: str) -> None:
-        """A trouble that lasts. One that comes and goes is logged once in ten minutes."""
+        """A lasting problem. One that comes and goes is logged once in ten minutes."""
         if self._open.get(event) == summary:
             return
         self._open[event] = summary
@@ -46,14 +46,14 @@ class Warnings:
             self.emit(event, summary)
 
     def clear(self, event: str) -> bool:
-        """Returns whether it had been logged, so that its end is worth a line too."""
+        """Returns whether it had been logged, in which case its end should be logged too."""
         self._open.pop(event, None)
         announced = event in self._announced
         self._announced.discard(event)
         return announced
 
     def dropped(self, count: int) -> None:
-        """Count lost events. Any thread may."""
+        """Count lost events. Thread-safe."""
         with self._counting:
             self._dropped += count
 

@@ -196,3 +196,16 @@ def test_settings_that_cannot_be_read_are_reported_once_and_the_old_ones_stay():
     assert rank.verdicts() == {2: "pass", 4: "pass"}
     (off,) = [event for event in rank.events if event["event"] == "feature_off"]
     assert (off["feature"], "No such file" in off["reason"]) == ("reload", True)
+
+
+def one_is_a_step_ahead(step, _):
+    """The announced steps are the only clock."""
+    for _ in range(2 if (step, dist.get_rank()) == (2, 0) else 1):
+        runtime.step()
+
+
+def test_ranks_that_are_a_step_apart_find_each_other_across_reloads():
+    links = {"interval": 2, "detect_type": "hccs", "patience": "1s"}
+    other = links | {"interval": 3}
+    for rank in run(2, job, [{0: links, 4: other}, {0: links, 7: other}], 24, also=one_is_a_step_ahead):
+        assert [verdict for _, _, verdict in rounds(rank)][-2:] == ["pass", "pass"]

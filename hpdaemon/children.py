@@ -8,7 +8,7 @@ import contextlib
 import os
 import signal
 from asyncio.subprocess import DEVNULL, PIPE, Process
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import NamedTuple
 
 from . import bootstrap, processes
@@ -31,16 +31,27 @@ class Finished(NamedTuple):
         return self.stderr.strip().rpartition("\n")[2]
 
 
-@contextlib.asynccontextmanager
-async def started(
-    python: str, module: str, *arguments: str, stdin: int = DEVNULL, stderr: int = DEVNULL
-) -> AsyncIterator[Process]:
-    """Call the module's `main()`, with its stdout on a pipe. Raises OSError if `python` cannot be run."""
+def _command(python: str, module: str, arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     environment = {k: v for k, v in os.environ.items() if not k.upper().startswith(_WITHHELD)}
+    return [*bootstrap.command(python, module), *arguments], environment | {
+        bootstrap.PARENT_VARIABLE: str(os.getpid())
+    }
+
+
+def started(
+    python: str, module: str, *arguments: str, stdin: int = DEVNULL, stderr: int = DEVNULL
+) -> contextlib.AbstractAsyncContextManager[Process]:
+    """Call the module's `main()`, with its stdout on a pipe. Raises OSError if `python` cannot be run."""
+    return _started(*_command(python, module, arguments), stdin, stderr)
+
+
+@contextlib.asynccontextmanager
+async def _started(
+    command: Sequence[str], environment: Mapping[str, str], stdin: int, stderr: int
+) -> AsyncIterator[Process]:
     child = await asyncio.create_subprocess_exec(
-        *bootstrap.command(python, module),
-        *arguments,
-        env=environment | {bootstrap.PARENT_VARIABLE: str(os.getpid())},
+        *command,
+        env=environment,
         stdin=stdin,
         stdout=PIPE,
         stderr=stderr,
@@ -57,8 +68,15 @@ async def started(
 
 async def run(python: str, module: str, *arguments: str, timeout_s: float | None, text: str = "") -> Finished:
     """The same, with `text` as its input. What it has printed is returned even if time runs out."""
+    return await run_program(*_command(python, module, arguments), timeout_s=timeout_s, text=text)
+
+
+async def run_program(
+    command: Sequence[str], environment: Mapping[str, str], *, timeout_s: float | None, text: str = ""
+) -> Finished:
+    """Any command, in exactly this environment."""
     stdout, stderr, code = bytearray(), bytearray(), None
-    async with started(python, module, *arguments, stdin=PIPE, stderr=PIPE) as child:
+    async with _started(command, environment, PIPE, PIPE) as child:
         assert child.stdin is not None
         child.stdin.write(text.encode())
         child.stdin.close()

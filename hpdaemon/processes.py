@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import mmap
 import os
+import resource
 import signal
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -51,6 +52,25 @@ def die_with(parent: int) -> None:
         os.kill(os.getpid(), signal.SIGKILL)
 
 
+def raise_file_limit() -> tuple[int, int]:
+    """Ranks and nodes cost descriptors, and the usual soft limit is 1,024. Returns the old limits."""
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limits[1], limits[1]))
+    return limits
+
+
+def status(pid: int) -> tuple[str, int | None] | None:
+    """The letter of a process's state, and its exit code if it is a zombie. None if it is gone."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            fields = file.read().rpartition(b")")[2].split()
+    except OSError:
+        return None
+    ended = fields[0] == b"Z" and int(fields[17]) == 1  # the main thread is a zombie before the others end
+    return fields[0].decode(), os.waitstatus_to_exitcode(int(fields[49])) if ended else None
+
+
 def _read_all(name: str) -> Iterator[tuple[int, bytes]]:
     for entry in os.listdir("/proc"):
         if entry.isdigit():
@@ -84,3 +104,10 @@ def send(pids: Iterable[int], number: int) -> None:
     for pid in pids:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)
+
+
+def stop(pids: Iterable[int], number: int) -> None:
+    """As `send`, for a signal that is to end them: one that has been stopped takes it only once it runs."""
+    pids = list(pids)
+    send(pids, number)
+    send(pids, signal.SIGCONT)

@@ -1,5 +1,6 @@
 """Real daemons for scenarios and benchmarks, each with its own state folder and event log."""
 
+import contextlib
 import json
 import os
 import signal
@@ -7,6 +8,8 @@ import subprocess
 import textwrap
 import uuid
 from pathlib import Path
+
+import psutil
 
 from hpdaemon import processes
 from hpdaemon.protocol import catalog
@@ -90,16 +93,37 @@ class Daemon:
         """As if it happened to the whole node."""
         processes.send([self.pid, *processes.descendants(self.pid)], number)
 
-    def ctl(self, *words, check=True):
+    def ctl(self, *words, check=True, **variables):
         done = subprocess.run(
-            [*HPDAEMON, "ctl", *words], env=self.environment, capture_output=True, text=True
+            [*HPDAEMON, "ctl", *words], env=self.environment | variables, capture_output=True, text=True
         )
         assert done.returncode == 0 or not check, done.stderr
         return done
 
     def status(self):
         daemons = json.loads(self.ctl("status", "--json").stdout)["daemons"]
-        return next(status for status in daemons if status["pid"] == self.pid)
+        return next(status for status in daemons if self.pid in (status["pid"], status["keeper_pid"]))
+
+    @contextlib.contextmanager
+    def replaced(self):
+        """Under `serve`: gives the daemon's pid. The block ends it, and leaving waits for the next one."""
+        self.event("daemon_started")
+        count = len(self.events("daemon_started"))
+        (pid,) = (child.pid for child in psutil.Process(self.pid).children() if "--daemon" in child.cmdline())
+        yield pid
+        wait_for(lambda: len(self.events("daemon_started")) > count, lambda: self.stderr[-4000:])
+
+    def kill_daemon(self):
+        with self.replaced() as pid:
+            os.kill(pid, signal.SIGKILL)
+
+    @contextlib.contextmanager
+    def without_daemon(self):
+        """Under `serve`: for the length of the block, the daemon does nothing. Then it is killed."""
+        with self.replaced() as pid:
+            os.kill(pid, signal.SIGSTOP)
+            yield
+            os.kill(pid, signal.SIGKILL)
 
 
 class Daemons:
@@ -119,8 +143,8 @@ class Daemons:
     def run(self, *words, **options):
         return self.start([*HPDAEMON, "run", *map(str, words)], **options)
 
-    def serve(self, **options):
-        return self.start([*HPDAEMON, "serve"], **options)
+    def serve(self, *words, **options):
+        return self.start([*HPDAEMON, "serve", *map(str, words)], **options)
 
     def start(self, command, node="node", **options):
         (self.folder / "tmp").mkdir(exist_ok=True)

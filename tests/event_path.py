@@ -12,6 +12,7 @@ from types import SimpleNamespace
 from hpdaemon import settings
 from hpdaemon.daemon.events import Events
 from hpdaemon.daemon.rank_events import RankEvents
+from hpdaemon.daemon.watchers.group import Watchers
 from hpdaemon.keeper.interface import Keeper
 from hpdaemon.launch.inbox import Inbox
 from hpdaemon.protocol import rank as shared
@@ -30,18 +31,18 @@ class Reader:
         if self.settings.mqtt_url:
             events.publisher = Publisher(self.settings, dict, lambda *_: None, events.journal)
         self.inbox = Inbox(keeper, str(folder), congested or (lambda: events.congested))
-        job = SimpleNamespace(
-            node=SimpleNamespace(events=events),
-            spec=SimpleNamespace(name="job"),
-            watchers=watchers,
-            features_off=set(),
-            emit=self.emit,
-        )
+        node = SimpleNamespace(events=events, emit=self.emit)
         for rank in range(ranks):
-            with contextlib.suppress(FileExistsError):
-                shared.open_page(self.page(rank), create=True)
-            owner = SimpleNamespace(rank=rank, local_rank=rank, page_path=self.page(rank))
-            self.inbox.open(self.page(rank), RankEvents(job, 0, owner))
+            if not os.path.exists(path := self.page(rank)):
+                os.close(shared.create_page(path))
+            owner = SimpleNamespace(rank=rank, local_rank=rank, page_path=path)
+            receiver = RankEvents(node, "job", 0, owner, set(), Watchers(watchers).on_rank_event)
+            self.inbox.open(path, shared.open_page(path), receiver)
+
+    def detach(self):
+        """As if its daemon had ended."""
+        self.inbox._stop_reading()
+        self.inbox._socket.close()
 
     def page(self, rank=0):
         return str(self.folder / f"rank-0-{rank}")

@@ -82,3 +82,32 @@ class Etcd(Server):
 
     def ctl(self, *words):
         subprocess.run([program("etcdctl"), "--endpoints", self.url, *words], check=True, capture_output=True)
+
+
+NUMBERED = SCRIPTS / "numbered.py"
+
+
+def serve_nodes(daemons, count, *flags, etcd=None, **options):
+    """`numbered.py` on two ranks under `serve`: on one node, or on two, of which the first leads."""
+    options = {"HPD_CLUSTER_SECRET": "correct horse", "HPD_BACKOFF": 0} | options
+    port, started = free_port(), []
+    for index in range(count):
+        if count == 1:
+            nodes = "--nproc-per-node 2"
+        elif etcd is None:
+            nodes = f"--nnodes 2 --node-rank {index} --master-addr 127.0.0.1 --master-port {port}"
+        else:
+            nodes = f"--nnodes 2 --rdzv-backend etcd --rdzv-endpoint {etcd.endpoint} --rdzv-id job"
+        command = " ".join([nodes, *map(str, flags), str(NUMBERED)])
+        started.append(daemons.serve(HPD_COMMAND=command, node=f"n{index}", **options))
+        if etcd is not None and index == 0:
+            started[0].event("waiting")
+    return started
+
+
+def numbers(daemons, rank):
+    """What a rank of `numbered.py` has printed, and what it has reported, as the daemons passed it on."""
+    lines = [json.loads(line) for daemon in daemons for line in daemon.stdout.splitlines()]
+    metrics = [event["values"] for daemon in daemons for event in daemon.events("metrics", rank=rank)]
+    printed = [int(line["line"]) for line in lines if line["rank"] == rank]
+    return printed, [values["number"] for values in metrics if "number" in values]

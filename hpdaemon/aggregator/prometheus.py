@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from .. import __version__
+from ..build import build
 from ..protocol.events import number, printable, shorten
 from ..telemetry.database import used_bytes
 from .nodes import STATES
@@ -102,7 +102,7 @@ class _Fleet(Collector):
         ):
             yield _family(kind, name, help_text, [], {(): value})
         yield _family(
-            GaugeMetricFamily, "aggregator_info", "The aggregator's version.", ["version"], {__version__: 1}
+            GaugeMetricFamily, "aggregator_info", "The aggregator's version.", ["version"], {build(): 1}
         )
         skipped = {reason: receiver.counts[reason] for reason in SKIP_REASONS}
         yield _family(

@@ -13,7 +13,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import to_json
 
-from .. import __version__
+from ..build import build
 from ..errors import did_you_mean
 from ..protocol.events import timestamp
 from ..settings import Settings
@@ -128,7 +128,7 @@ class _Routes:
         return _json(
             {
                 "now": timestamp(now),
-                "version": __version__,
+                "version": build(),
                 "broker": url and f"{'mqtts' if url.tls else 'mqtt'}://{url.address}",
                 "nodes": Counter(node.state(clock) for node in self._fleet.nodes.values()),
                 "nodes_by_version": Counter(each.daemon for each in versions if each.daemon),

@@ -1,5 +1,6 @@
 """The `hpdaemon` command. Each subcommand is a module with `main(argv) -> int`, loaded only when called."""
 
+import errno
 import os
 import signal
 import sys
@@ -30,12 +31,24 @@ def _usage() -> str:
     return "\n".join(["usage: hpdaemon COMMAND [--help] ...", "", *lines])
 
 
+def _open_closed_streams() -> None:
+    """Otherwise the first sockets would get their numbers, and with them the ranks' output."""
+    for number, (name, mode) in enumerate((("stdin", "r"), ("stdout", "w"), ("stderr", "w"))):
+        if getattr(sys, name) is None:
+            os.dup2(descriptor := os.open(os.devnull, os.O_RDWR), number)
+            os.set_inheritable(number, True)
+            if descriptor != number:
+                os.close(descriptor)
+            setattr(sys, name, open(number, mode, closefd=False))  # noqa: SIM115
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
-    if not words:
+    _open_closed_streams()
+    given = list(sys.argv[1:] if argv is None else argv)
+    if not given:
         print(_usage(), file=sys.stderr)
         return UsageError.exit_code
-    name, *rest = words
+    name, *rest = given
     if name in ("-h", "--help", "--version"):
         print(f"hpdaemon {__version__}" if name == "--version" else _usage())
         return 0
@@ -58,4 +71,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Python flushes stdout once more as it exits, and would complain about `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE):
+            raise
+        print(f"hpdaemon: {error.filename or name} failed: {error.strerror}.", file=sys.stderr)
+        os._exit(CommandError.exit_code)  # Python's last flush of stdout would fail again
     return code

@@ -10,11 +10,11 @@ from typing import Any, NoReturn
 from .. import settings as configuration
 from ..aggregator.service import EMBEDDED_PORT, Aggregator, serve
 from ..errors import UsageError
+from ..protocol import systemd
 from ..protocol.events import VERSION, encode, timestamp
 from ..settings import Settings
-from ..telemetry import notify
 from ..telemetry.log import EventLog
-from ..telemetry.mqtt import DetachedExecutor
+from ..threads import DetachedExecutor
 from .arguments import Parser
 
 
@@ -64,19 +64,25 @@ async def _aggregate(settings: Settings, log: EventLog, broker_port: int) -> Non
         summary = f"Dashboard at http://{aggregator.http}/, broker at {aggregator.mqtt_url}{embedded}."
         addresses = {"http_addr": str(aggregator.http), "mqtt_url": aggregator.mqtt_url}
         notice("aggregator_started", "info", {"summary": summary} | addresses)
-        notify.send("READY=1")
-        chores = [tasks.create_task(notify.feed_watchdog()), tasks.create_task(_keep_status(aggregator))]
+        systemd.notify("READY=1")
+        chores = [tasks.create_task(_feed_watchdog()), tasks.create_task(_keep_status(aggregator))]
         await stop.wait()
-        notify.send("STOPPING=1")
+        systemd.notify("STOPPING=1")
         for chore in chores:
             chore.cancel()
+
+
+async def _feed_watchdog() -> None:
+    while (limit_s := systemd.watchdog_s()) is not None:
+        systemd.notify("WATCHDOG=1")
+        await asyncio.sleep(limit_s / 3)
 
 
 async def _keep_status(aggregator: Aggregator) -> NoReturn:
     receiver = aggregator.receiver
     while True:
         counts = f"{len(receiver.fleet.nodes)} nodes, {len(receiver.fleet.summaries)} jobs"
-        notify.send(
+        systemd.notify(
             "STATUS="
             + (" ".join(receiver.warnings.sentences) or f"Serving http://{aggregator.http}/: {counts}")
         )

@@ -9,7 +9,7 @@ from ..settings.fields import MASK
 from .arguments import Parser
 from .given import settings_with
 from .output import print_line
-from .serve import job_of
+from .serve_daemon import job_of
 
 _SECRET_ARGUMENT = re.compile(
     r"(--?[\w-]*(?:password|passwd|secret|token|api[-_]?key)(?:=|\s+))\S+", re.IGNORECASE

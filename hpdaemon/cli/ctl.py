@@ -9,7 +9,7 @@ from typing import Any
 
 from .. import settings
 from ..daemon import control, state_folder
-from ..errors import CommandError, did_you_mean
+from ..errors import CommandError, UsageError, did_you_mean
 from ..protocol.cluster import EXIT_QUARANTINED
 from ..protocol.events import printable
 from .arguments import Parser
@@ -21,6 +21,7 @@ _COMMANDS = {
     "start": "run the job of `hpdaemon serve` again",
     "stop": "stop the job, on all its nodes",
     "restart": "start a new generation; it does not count as a failure",
+    "reload": "take up the installed code and the present settings, under the running ranks",
     "stress": "run a stress round: in the job, or on an idle node's devices",
     "diagnose": "say what every rank is doing, without disturbing the job",
     "quarantine": "take this node out of service",
@@ -63,7 +64,9 @@ async def _run(arguments: argparse.Namespace, in_force: settings.Settings) -> in
         )
     else:
         path = _the_one(_matching(daemons, arguments.job), arguments.command, folders)
-        reply = await _ask(path, {"command": arguments.command})
+        given = {name: value for name, value in os.environ.items() if name.startswith(settings.PREFIX)}
+        given = given if arguments.command == "reload" else {}
+        reply = await _ask(path, control.Request(arguments.command, settings=given))
     print(json.dumps(reply) if arguments.json else _describe_reply(reply))
     return EXIT_QUARANTINED if any(result["verdict"] == "sdc" for result in reply.get("rounds", ())) else 0
 
@@ -75,7 +78,7 @@ async def _daemons(folders: list[Path]) -> dict[Path, Status]:
         try:
             for path in control.sockets(folder):
                 try:
-                    status = await control.ask(path, {"command": "status"})
+                    status = await control.ask(path, control.Request("status"))
                 except TimeoutError:
                     status = {
                         "pid": path.name.partition("-")[0],
@@ -123,7 +126,7 @@ def _the_one(daemons: dict[Path, Status], command: str, folders: list[Path]) -> 
     fitting = [
         path
         for path, status in daemons.items()
-        if (status["mode"] == "serve" if command == "start" else status["job"])
+        if (status["mode"] == "serve" if command in ("start", "reload") else status["job"])
     ]
     paths = fitting or list(daemons)
     if len(paths) > 1:
@@ -136,21 +139,25 @@ def _the_one(daemons: dict[Path, Status], command: str, folders: list[Path]) -> 
     return paths[0]
 
 
-async def _ask(path: Path, request: control.Request) -> control.Request:
+async def _ask(path: Path, request: control.Request) -> control.Reply:
     reply = await control.ask(path, request, timeout=None)
-    if reply is None or "error" in reply:
-        raise CommandError(reply["error"] if reply else "The daemon ended before it answered.")
+    if reply is None:
+        raise CommandError("The daemon ended before it answered.")
+    if "error" in reply:
+        bad_settings = request.command == "reload" and reply.get("exit_code") == UsageError.exit_code
+        raise (UsageError if bad_settings else CommandError)(reply["error"])
     return reply
 
 
 async def _set_quarantine(
     command: str, reason: str, daemons: dict[Path, Status], folders: list[Path], in_force: settings.Settings
-) -> control.Request:
+) -> control.Reply:
     """In each state folder: through one of its daemons, which tells the others, or else in the file."""
     from ..daemon.commands import Commands
-    from ..daemon.node import Node
+    from ..daemon.daemon import Daemon
+    from ..keeper.interface import Keeper
 
-    request = {"command": command, "reason": reason}
+    request = control.Request(command, reason)
     by_folder = {
         path.parent.parent: path for path, status in daemons.items() if status["state"] != "not answering"
     }
@@ -169,10 +176,12 @@ async def _set_quarantine(
         if folder in by_folder:
             reply = await _ask(by_folder[folder], request)
             continue
-        node = Node(in_force.model_copy(update={"state_dir": folder, "health_interval": 0}), "ctl")
-        Commands(node)
-        async with node.running():
-            reply = await node.commands[command](request)
+        daemon = Daemon(
+            in_force.model_copy(update={"state_dir": folder, "health_interval": 0}), "ctl", Keeper()
+        )
+        Commands(daemon)
+        async with daemon.running():
+            reply = await daemon.commands[command](request)
     return reply
 
 
@@ -209,10 +218,15 @@ def _describe(status: Status) -> list[str]:
         for rank in status["ranks"]:
             ended = "" if rank["exit_code"] is None else f", exited with {rank['exit_code']}"
             lines.append(f"  rank {rank['rank']}: pid {rank['pid']}, step {rank['step']}{ended}")
+    if versions := status.get("versions"):
+        others = [
+            f"{part} {build}" for part, build in versions.items() if build not in (None, versions["daemon"])
+        ]
+        lines.append(", ".join([f"  version {versions['daemon']}", *others]))
     return lines + [f"  MQTT: {status.get('broker_problem')}"] * bool(status.get("broker_problem"))
 
 
-def _describe_reply(reply: control.Request) -> str:
+def _describe_reply(reply: control.Reply) -> str:
     lines = str(reply.get("report") or reply.get("message", "")).splitlines()
     for result in reply.get("rounds", ()):
         verdict = f"{result['verdict']} {result.get('reason') or ''}".strip()

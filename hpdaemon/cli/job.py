@@ -54,7 +54,7 @@ print("\\nfound", *(f"{d.pci_domain_id:04x}:{d.pci_bus_id:02x}:{d.pci_device_id:
 
 def job_from(argv: Sequence[str], settings: Settings, *, patient: bool = False) -> JobSpec:
     """`patient`: wait for the other nodes for ever, unless the flags say how long."""
-    flags, words = torchrun.parse(argv)
+    flags, script_argv = torchrun.parse(argv)
     for name, (default, instead) in _REFUSED.items():
         if name in flags and flags[name].text != default:
             spelt = f" (--{name})" if flags[name].source != f"--{name}" else ""
@@ -62,9 +62,9 @@ def job_from(argv: Sequence[str], settings: Settings, *, patient: bool = False) 
     if "monitor-interval" in flags:
         seconds(flags["monitor-interval"])
     python = None if "no-python" in flags else job_python()
-    name = _name(flags, words[0], settings)
-    words = _checked_words(flags, words, python)
-    meeting = rendezvous(flags, settings)
+    name = _name(flags, script_argv[0], settings)
+    script_argv = _checked_words(flags, script_argv, python)
+    nodes = rendezvous(flags, settings)
     ranks = _ranks(flags.get("nproc-per-node"), python or sys.executable)
     visible = os.environ.get(variable := devices_variable(os.environ))
     if "virtual-local-rank" in flags and visible is not None and len(visible.split(",")) < ranks:
@@ -72,10 +72,10 @@ def job_from(argv: Sequence[str], settings: Settings, *, patient: bool = False) 
     timeout = flags.get("shutdown-timeout") or _variable("TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
     barrier = flags.get("exit-barrier-timeout") or _variable("TORCH_ELASTIC_EXIT_BARRIER_TIMEOUT")
     launch = LaunchSpec(
-        argv=tuple(words),
+        argv=tuple(script_argv),
         python=python,
         ranks=ranks,
-        run_id=meeting.id or str(uuid.uuid4()),
+        run_id=nodes.id or str(uuid.uuid4()),
         role=flags["role"].text if "role" in flags else LaunchSpec.role,
         max_restarts=integer(flags["max-restarts"], 0) if "max-restarts" in flags else 0,
         shutdown_timeout_s=seconds(timeout) if timeout else LaunchSpec.shutdown_timeout_s,
@@ -85,16 +85,10 @@ def job_from(argv: Sequence[str], settings: Settings, *, patient: bool = False) 
         cpus=_cpus(flags.get("numa-binding"), ranks, python or sys.executable),
         exit_barrier_timeout_s=seconds(barrier) if barrier else None,
     )
-    restart = RestartRules(
-        launch.max_restarts,
-        frozenset(settings.no_retry_codes),
-        settings.restart_refill,
-        settings.backoff,
-        settings.backoff_max,
-    )
     if settings.nccl_capture and launch.output.log_dir == os.devnull:
         raise UsageError("HPD_NCCL_CAPTURE needs a log folder, but --log-dir is /dev/null.")
-    spec = JobSpec(name, launch, meeting, restart, membership_rules(meeting, settings, patient=patient))
+    membership = membership_rules(nodes, settings, patient=patient)
+    spec = JobSpec(name, launch, nodes, RestartRules(), membership, given_name=settings.job).under(settings)
     return spec if settings.plan is None else _with_plan(spec, settings.plan)
 
 
@@ -113,7 +107,7 @@ def _with_plan(spec: JobSpec, path: Path) -> JobSpec:
             f"HPD_PLAN={path} has no strategy for {sizes[0]} to {sizes[-1]} nodes of "
             f"{spec.launch.ranks} ranks. `hpdaemon plan` on that size says what to change."
         )
-    return replace(spec, plan=plan, membership=replace(spec.membership, sizes=valid))
+    return replace(spec, plan=plan.to_dict(), membership=replace(spec.membership, sizes=tuple(valid)))
 
 
 def _variable(name: str) -> Given | None:
@@ -129,8 +123,8 @@ def _name(flags: Flags, script: str, settings: Settings) -> str:
         raise given.refuse(f"{error}, or set HPD_JOB") from None
 
 
-def _checked_words(flags: Flags, words: list[str], python: str | None) -> list[str]:
-    script = words[0]
+def _checked_words(flags: Flags, script_argv: list[str], python: str | None) -> list[str]:
+    script = script_argv[0]
     if python is None:
         if "module" in flags:
             raise UsageError("--module and --no-python cannot be used together.")
@@ -147,7 +141,7 @@ def _checked_words(flags: Flags, words: list[str], python: str | None) -> list[s
             raise UsageError(f"-m needs a module's name, such as package.train, not {script}.")
         if not _module_exists(script, python):
             raise UsageError(f"There is no module {script}, in this folder or for {python}.")
-        return ["-m", *words]
+        return ["-m", *script_argv]
     elif "${local_rank}" not in script and not os.access(script, os.R_OK):
         if os.path.exists(script):
             raise UsageError(f"The script {script} cannot be read.")
@@ -160,7 +154,7 @@ def _checked_words(flags: Flags, words: list[str], python: str | None) -> list[s
         raise UsageError(
             f"The script {script} does not exist in {os.getcwd()}.{did_you_mean(script, beside)}"
         )
-    return words
+    return script_argv
 
 
 def _module_exists(name: str, python: str) -> bool:
@@ -206,7 +200,7 @@ def _cpus(given: Given | None, ranks: int, python: str) -> tuple[numa.Cpus, ...]
 
 
 def _ask_torch(given: Given, python: str, source: str) -> str:
-    """In a child: the daemon never imports torch, and the warm parent never opens a device."""
+    """In a child: the daemon never imports torch, and the fork server never opens a device."""
     probe = subprocess.run([python, "-c", source, given.text], capture_output=True, text=True)
     if probe.returncode:
         problem = probe.stderr.strip().rpartition("\n")[2]

@@ -159,6 +159,7 @@ def _conf(flags: Mapping[str, Given], backend: str) -> dict[str, Any]:
 
 
 def membership_rules(meeting: Rendezvous, settings: Settings, *, patient: bool) -> MembershipRules:
+    """Less those that `JobSpec.under` sets."""
     unit = settings.node_unit if meeting.backend != "alone" else 1
     sizes = range(math.ceil(meeting.min_nodes / unit) * unit, meeting.max_nodes + 1, unit)
     if not sizes:
@@ -167,10 +168,8 @@ def membership_rules(meeting: Rendezvous, settings: Settings, *, patient: bool) 
         )
     join_timeout_s = math.inf if patient else JOIN_TIMEOUT_S
     return MembershipRules(
-        sizes,
+        tuple(sizes),
         outlives_lead=meeting.backend == "etcd",
         last_call_s=meeting.last_call_s,
         join_timeout_s=meeting.join_timeout_s or join_timeout_s,
-        node_timeout_s=max(meeting.node_timeout_s or settings.node_timeout, 0.5),
-        quarantine_after=settings.quarantine_after,
     )

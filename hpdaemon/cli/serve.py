@@ -1,38 +1,26 @@
-"""`hpdaemon serve`"""
+"""`hpdaemon serve`: this process becomes the keeper, and runs the same with `--daemon` as its child."""
 
-import asyncio
-import shlex
-
-from .. import settings
-from ..daemon.service import Service
-from ..daemon.spec import JobSpec
-from ..errors import UsageError
-from .arguments import Parser
-from .job import job_from
-
-
-def job_of(in_force: settings.Settings) -> JobSpec | None:
-    if in_force.command is None:
-        return None
-    words = shlex.split(in_force.command)
-    if words[:1] == ["torchrun"] or words[:2] == ["hpdaemon", "run"]:
-        raise UsageError(f"HPD_COMMAND holds only the words after `hpdaemon run`. Leave out {words[0]}.")
-    try:
-        return job_from(words, in_force, patient=True)
-    except UsageError as error:
-        raise UsageError(f"HPD_COMMAND: {error}") from None
+import os
+import sys
 
 
 def main(argv: list[str]) -> int:
-    Parser(
-        "hpdaemon serve",
-        description="Run HPD_COMMAND once, and stay up. It is configured by the environment alone.",
-    ).parse_args(argv)
-    in_force = settings.load()
-    spec = job_of(in_force)
+    if argv[-2:-1] == ["--daemon"] or {"--check", "--help", "-h"} & {*argv}:
+        from .serve_daemon import main as run_daemon
 
-    async def serve() -> None:
-        await Service(in_force, spec, lambda: job_of(in_force)).run()
+        return run_daemon(argv)
+    from ..keeper.server import KeeperServer  # and nothing else: it is to stay small
 
-    asyncio.run(serve())
-    return 0
+    program = [] if any(word.startswith("--program") for word in argv) else ["--program", sys.argv[0]]
+    return KeeperServer([*this_build(), "serve", *argv, *program, "--daemon"]).run()
+
+
+def this_build() -> list[str]:
+    """The command that runs this very code, wherever the link that it was started by points later."""
+    if is_module(sys.argv[0]):
+        return [sys.executable, "-m", "hpdaemon"]
+    return [sys.executable, os.path.realpath(sys.argv[0])]
+
+
+def is_module(program: str) -> bool:
+    return os.path.basename(program) in ("__main__.py", "-c")

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import resource
 import socket
 from collections.abc import Callable
 
@@ -62,10 +61,6 @@ class Hub:
         self._server: asyncio.Server | None = None
 
     async def open(self, listener: socket.socket) -> None:
-        # Each node costs a descriptor, and the usual soft limit is 1,024.
-        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
         self._server = await asyncio.start_server(self._accept, sock=listener, backlog=4096)
 
     def send(self, node: str, message: Message) -> None:

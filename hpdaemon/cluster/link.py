@@ -89,6 +89,9 @@ class Link:
         )
         self._heartbeat_interval_s = min(timeout_s, self._timeout_s) / 5
 
+    def fileno(self) -> int:
+        return int(self._writer.get_extra_info("socket").fileno())
+
     def start_heartbeat(self) -> None:
         self._heartbeat = asyncio.get_running_loop().call_later(
             self._heartbeat_interval_s, self._send_heartbeat

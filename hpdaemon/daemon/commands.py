@@ -5,31 +5,34 @@ import signal
 
 from ..errors import CommandError
 from ..protocol.cluster import Departure, LeaveRequest
-from .control import Request
+from .control import Reply, Request
+from .daemon import Daemon
 from .job import Job
-from .node import Node
+from .watchers.hangs import Hangs
+from .watchers.verdicts import RUN_ROUND
 
 
 class Commands:
-    def __init__(self, node: Node) -> None:
-        self._node = node
+    def __init__(self, daemon: Daemon) -> None:
+        self._daemon = daemon
+        self._node = daemon.node
         for name in ("status", "nudge", "stop", "restart", "stress", "diagnose", "quarantine", "release"):
-            node.commands[name] = getattr(self, name)
+            daemon.commands[name] = getattr(self, name)
 
     def _job(self) -> Job:
-        if self._node.job is None:
+        if self._daemon.job is None:
             raise CommandError("No job is running.")
-        return self._node.job
+        return self._daemon.job
 
-    async def status(self, request: Request) -> Request:
-        return self._node.status.full()
+    async def status(self, request: Request) -> Reply:
+        return self._daemon.status.full()
 
-    async def nudge(self, request: Request) -> Request:
-        self._node.reread_quarantine()
-        self._node.status.nudged()
-        return self._node.status.full()
+    async def nudge(self, request: Request) -> Reply:
+        await self._node.reread_quarantine()
+        self._daemon.status.nudged()
+        return self._daemon.status.full()
 
-    async def stop(self, request: Request) -> Request:
+    async def stop(self, request: Request) -> Reply:
         job = self._job()
         reason = f"Stopped by `hpdaemon ctl stop` on {self._node.settings.node}."
         job.leave(LeaveRequest(Departure.END, 128 + signal.SIGTERM, reason))
@@ -37,9 +40,9 @@ class Commands:
         await job.closed.wait()
         return {"message": f"Stopped {job.spec.name}."}
 
-    async def restart(self, request: Request) -> Request:
-        if self._node.job is None and "start" in self._node.commands:
-            return await self._node.commands["start"](request)
+    async def restart(self, request: Request) -> Reply:
+        if self._daemon.job is None and "start" in self._daemon.commands:
+            return await self._daemon.commands["start"](request)
         job = self._job()
         job.restart()
         job.emit(
@@ -47,33 +50,35 @@ class Commands:
         )
         return {"message": f"Restarting {job.spec.name}."}
 
-    async def stress(self, request: Request) -> Request:
-        if (job := self._node.job) is None:
-            if (results := await self._node.hardware.round()) is None:
+    async def stress(self, request: Request) -> Reply:
+        if (job := self._daemon.job) is None:
+            if (results := await self._daemon.hardware.round()) is None:
                 raise CommandError("The round gave way to a job or a quarantine.")
             return {"rounds": results}
         if job.ranks is None or job.ranks.step is None:
             raise CommandError(f"{job.spec.name} has no Python ranks running here to do a round.")
-        job.tell_lead("stress")
+        job.tell_lead(RUN_ROUND, None)
         return {
             "message": f"The ranks of {job.spec.name} will run a round within a few steps; see its events."
         }
 
-    async def diagnose(self, request: Request) -> Request:
-        """A job's hang watcher answers in our place."""
-        raise CommandError(f"{self._job().spec.name} has no ranks on this node to diagnose.")
+    async def diagnose(self, request: Request) -> Reply:
+        return await next(each for each in self._job().watchers.all if isinstance(each, Hangs)).diagnose()
 
-    async def quarantine(self, request: Request) -> Request:
-        self._node.quarantine(str(request.get("reason")))
-        await self._node.hardware.gpus_closed()
+    async def quarantine(self, request: Request) -> Reply:
+        self._node.quarantine(request.reason)
+        await self._node.quarantine_saved()
+        await self._daemon.hardware.gpus_closed()
         return {"message": self._node.refusal()}
 
-    async def release(self, request: Request) -> Request:
+    async def release(self, request: Request) -> Reply:
         node = self._node
         if node.quarantined is None:
             return {"message": f"{node.settings.node} is not quarantined."}
         try:
-            node.release(str(request.get("reason")))
+            await node.release(request.reason)
         except OSError as error:
-            raise CommandError(f"The quarantine cannot be lifted: {error}.") from None
+            raise CommandError(
+                f"The quarantine cannot be lifted: {str(error) or 'the disk does not answer'}."
+            ) from None
         return {"message": f"Released {node.settings.node}."}

@@ -16,9 +16,10 @@ from ..errors import UsageError
 from ..policy.membership import takeover_delay
 from ..protocol.cluster import Departure, Phase, Roster
 from ..settings.fields import Address, parse_address
-from .fixed_lead import Follower, join_message
-from .job import Job, Outcome
-from .lead_runner import LeadRunner
+from .follower import Follower, join_message
+from .job import LINK, Job
+from .lead_runner import LeadRunner, held_listener, saved_lead, stop_leading
+from .spec import Outcome
 
 LEAD_READS_EVERY_S = 1.0
 SIGN_OUT_S = 2.0
@@ -51,7 +52,12 @@ class _Elastic:
 
     async def run(self) -> None:
         job = self._job
-        term, leadless_since = -1, time.monotonic()
+        saved, listener = saved_lead(job), held_listener(job)
+        if saved is not None and saved.roster is not None and listener is not None:
+            with listener:
+                await self._lead(saved.roster, listener, saved.host)
+        stop_leading(job)
+        term, leadless_since, dialled = -1, time.monotonic(), False
         while not job.outcome.done():
             fresh = await self._read()
             if self._known is not None:
@@ -63,16 +69,20 @@ class _Elastic:
                     )
                     break
                 if roster.term != term:
-                    term, leadless_since = roster.term, time.monotonic()
-                if fresh and self._may_claim(
-                    roster, math.inf if in_doubt else time.monotonic() - leadless_since
+                    term, leadless_since, dialled = roster.term, time.monotonic(), False
+                to_follow = roster.lead not in ("", self._me) and not in_doubt
+                # A lead that is between two daemons still takes calls, so it is dialled first.
+                if (
+                    fresh
+                    and (dialled or not to_follow)
+                    and self._may_claim(roster, math.inf if in_doubt else time.monotonic() - leadless_since)
                 ):
                     await self._claim(self._known)
-                elif roster.lead and roster.lead != self._me and not in_doubt:
+                elif to_follow:
                     order = job.order
                     hint = "" if self._me in roster.members else self._how_to_force
                     await self._follower.follow(parse_address(roster.address), roster.term, hint)
-                    if job.order is not order:  # it answered
+                    if not (dialled := job.order is order):  # it answered
                         self._deposed, leadless_since = False, time.monotonic()
                         continue
                 elif roster.members and self._me not in roster.members:
@@ -90,7 +100,7 @@ class _Elastic:
                 raise UsageError(f"etcd refused this node: {failure}.") from None
             if self._reachable:
                 summary = f"etcd is out of reach: {failure}. Until it is back, no node can leave the job."
-                self._job.emit("etcd_unreachable", "warning", summary=summary)
+                self._job.emit("etcd_unreachable", summary=summary)
             self._reachable = False
             return False
         if not self._reachable:
@@ -115,6 +125,9 @@ class _Elastic:
             with contextlib.suppress(Unreachable):
                 if (won := await self._etcd.swap(known.revision, claim)) is not None:
                     self._known = won
+                    if self._job.report.record.generation >= 0:
+                        self._job.emit("lead_changed", summary=f"{self._job.report.name} now leads the job.")
+                    self._job.node.keeper.release(LINK)
                     await self._lead(won.roster, listener, address.host)
 
     async def _listen(self) -> tuple[socket.socket, Address]:
@@ -133,9 +146,7 @@ class _Elastic:
 
     async def _lead(self, mine: Roster, listener: socket.socket, host: str) -> None:
         job = self._job
-        if job.report.record.generation >= 0:
-            job.emit("lead_changed", "warning", summary=f"{job.report.name} now leads the job.")
-        leading = LeadRunner(job, host, mine.members)
+        leading = LeadRunner(job, host, mine)
         wanted: list[tuple[str, ...]] = []
         wake = asyncio.Event()
 
@@ -151,7 +162,7 @@ class _Elastic:
             if not job.outcome.done():
                 keeping.result()
                 self._deposed = True
-                job.emit("lead_changed", "warning", summary="Another node has taken over as the job's lead.")
+                job.emit("lead_changed", summary="Another node has taken over as the job's lead.")
                 job.stop_ranks()
         finally:
             keeping.cancel()

@@ -1,65 +1,96 @@
 """One generation on this node: its ranks, their events, and the watchers that run beside them."""
 
-from __future__ import annotations
-
 import asyncio
-import functools
+import errno
+import itertools
 import signal
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
-from ..launch.ranks import Rank, Ranks
+from ..errors import CommandError
+from ..launch.event_file import Receiver
+from ..launch.launcher import Launcher
+from ..launch.rank import Rank
+from ..launch.ranks import Ranks, RanksState
 from ..launch.spec import Placement
 from ..policy.blame import exit_status, signal_name
 from ..policy.lead import SETTLE_S
 from ..protocol import rank as shared
 from ..protocol.cluster import Activity, Certainty, Fault, Order
-from .rank_events import RankEvents
+from .node import Node
+from .watchers.group import Watchers
 
-if TYPE_CHECKING:
-    from .job import Job
+#: A start that fails for want of descriptors, processes or room is tried this often, a second apart.
+START_TRIES = 4
 
 
-class Generation:
-    def __init__(self, job: Job, order: Order, store_host: str) -> None:
+@dataclass
+class GenerationState:
+    """What the next daemon needs."""
+
+    place: Placement
+    run: str
+    ranks: RanksState = field(default_factory=RanksState)
+    declared: Fault | None = None  # a fault that no exit shows
+
+    @classmethod
+    def of(cls, order: Order, store_host: str) -> "GenerationState":
         assert order.assignment is not None
-        record, assignment = order.record, order.assignment
-        self._job = job
-        self._order = order
-        self._place = Placement(
+        record, mine = order.record, order.assignment
+        place = Placement(
             record.generation,
-            assignment.position,
+            mine.position,
             record.nodes,
-            assignment.first_rank,
+            mine.first_rank,
             order.world_size,
             store_host,
             order.store_port,
         )
+        return cls(place, record.run)
+
+
+class Generation:
+    def __init__(
+        self,
+        node: Node,
+        launcher: Launcher,
+        watchers: Watchers,
+        state: GenerationState,
+        *,
+        receiver_for: Callable[[Rank], Receiver],
+        update: Callable[..., None],
+        save: Callable[[], None],
+    ) -> None:
+        """`update` changes this node's report, and saves."""
+        self.state = state
         self.ranks = Ranks(
-            job.launcher, self._place, functools.partial(RankEvents, job, record.generation), self._on_exit
+            launcher, state.place, state.ranks, receiver_for=receiver_for, on_exits=self._on_exits, save=save
         )
-        self._declared: Fault | None = None
+        self._node = node
+        self._launcher = launcher
+        self._watchers = watchers
+        self._update = update
+        self._starting: asyncio.Task[None] | None = None
         self._settling: asyncio.TimerHandle | None = None
 
-    async def run(self) -> None:
-        job, place, ranks = self._job, self._place, self.ranks
-        extra: dict[str, str] = {}
-        for watcher in job.watchers:
-            with job.guarded(watcher):
-                await watcher.prepare(place)
-                extra |= watcher.environment(self._order, place)
-
-        def announce(warm: bool) -> None:
-            job.emit(
-                "generation_started",
-                world_size=place.world_size,
-                nodes=place.nodes,
-                ranks=[rank.rank for rank in ranks.all],
-                start="warm" if warm else "cold",
-                run=self._order.record.run,
-            )
-
-        await ranks.start(extra, announce)
-        watching = [job.watch(watcher, watcher.during(ranks)) for watcher in job.watchers]
+    async def run(self, on_cannot_start: Callable[[CommandError], None]) -> None:
+        """Until the ranks are gone. `on_cannot_start` must stop them."""
+        ranks = self.ranks
+        if ranks.state.warm is not None:
+            ranks.attach()
+            self._stop_if_failed()
+        if not ranks.forked and not ranks.stopping:
+            self._starting = asyncio.create_task(self._start())
+            try:
+                await asyncio.wait([self._starting])
+            finally:
+                self._starting.cancel()
+            if not self._starting.cancelled() and (error := self._starting.exception()) is not None:
+                if not isinstance(error, CommandError):
+                    raise error
+                on_cannot_start(error)
+        watching = self._watchers.during(ranks)
         try:
             await ranks.ended()
         finally:
@@ -67,43 +98,76 @@ class Generation:
                 task.cancel()
             if self._settling is not None:
                 self._settling.cancel()
-        self._report(activity=Activity.READY, succeeded=ranks.succeeded and not self._declared)
-        ranks.release()
-        for watcher in job.watchers:
-            job.watch(watcher, watcher.after(ranks))
 
     def stop(self, number: int = signal.SIGTERM) -> None:
         if not self.ranks.stopping:
             self.ranks.stop(number)
-            self._report(activity=Activity.STOPPING)
+            self.report(activity=Activity.STOPPING)
+        if self._starting is not None:
+            self._starting.cancel()
 
     def fail(self, fault: Fault) -> None:
         """A fault that no exit shows. The first that names a rank stands."""
-        if self._declared is None or (fault.culprits and not self._declared.culprits):
-            self._declared = fault
+        state = self.state
+        if state.declared is None or (fault.culprits and not state.declared.culprits):
+            state.declared = fault
             self.stop()
-            self._report()
+            self.report()
 
-    def _report(self, **changes: Any) -> None:
+    def report(self, **changes: Any) -> None:
         ranks = self.ranks
-        fault = self._declared or (None if ranks.succeeded else ranks.fault())
-        self._job.update(
+        fault = self.state.declared or (None if ranks.succeeded else ranks.fault())
+        self._update(
             fault=fault, step=ranks.step, stepped=ranks.stepped, healthy_s=ranks.healthy_s, **changes
         )
 
-    def _on_exit(self, rank: Rank) -> None:
-        assert rank.code is not None
-        fields = {"signal": signal_name(-rank.code)} if rank.code < 0 else {}
-        level = "warning" if rank.code and rank.signalled_at is None else "info"
-        step = rank.page[shared.STEP]
-        self._job.emit(
-            "rank_exited", level, rank=rank.rank, step=step, exit_code=exit_status(rank.code), **fields
+    async def _start(self) -> None:
+        for tried in itertools.count(1):
+            try:
+                if self.ranks.state.warm is None:
+                    await self._launcher.make_folders()
+                await self.ranks.start(await self._watchers.environment(self.state.place), self._announce)
+            except OSError as error:
+                if tried == START_TRIES:
+                    raise cannot_start(error) from None
+                await asyncio.sleep(1.0)
+            else:
+                return
+
+    def _announce(self, warm: bool) -> None:
+        place = self.state.place
+        self._node.emit(
+            "generation_started",
+            world_size=place.world_size,
+            nodes=place.nodes,
+            ranks=[rank.rank for rank in self.ranks.all],
+            start="warm" if warm else "cold",
+            run=self.state.run,
         )
-        if rank.code == 0 or self.ranks.stopping:
+
+    def _on_exits(self, exited: list[Rank]) -> None:
+        for rank in exited:
+            assert rank.code is not None
+            fields = {"signal": signal_name(-rank.code)} if rank.code < 0 else {}
+            level = "warning" if rank.code and rank.signalled_at is None else None
+            step = rank.page[shared.STEP]
+            self._node.emit(
+                "rank_exited", level, rank=rank.rank, step=step, exit_code=exit_status(rank.code), **fields
+            )
+        self._stop_if_failed()
+
+    def _stop_if_failed(self) -> None:
+        if self.ranks.stopping or not any(rank.code for rank in self.ranks.all):
             return
         fault = self.ranks.fault()
         if fault is None or fault.certainty < Certainty.CIRCUMSTANTIAL:
             self.stop()
         elif self._settling is None:  # the original may yet show, here or on another node
             self._settling = asyncio.get_running_loop().call_later(SETTLE_S, self.stop)
-            self._report()
+            self.report()
+
+
+def cannot_start(error: OSError) -> CommandError:
+    what = f"{error.filename}: " if error.filename else ""
+    hint = " Raise `ulimit -n`." if error.errno == errno.EMFILE else ""
+    return CommandError(f"This node cannot start its ranks: {what}{error.strerror}.{hint}")

@@ -3,31 +3,41 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
 import sys
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
 from .. import processes
 from ..protocol.cluster import EXIT_QUARANTINED, Certainty, Fault
+from .job import Job
+from .node import Node
 from .watchers.verdicts import Inconclusives
 
 if TYPE_CHECKING:
     from ..health import DeviceFault
-    from .job import Job
-    from .node import Node
 
 #: A round gets this long to load torch and open the devices, and then its time budget for so many of them.
 ROUND_START_S, MOST_DEVICES = 300.0, 16
 #: How often an idle round asks whether another daemon has begun a job.
 LOOK_EVERY_S = 0.2
 CLOSE_S = 3.0
+#: Before readings that failed begin again. It doubles each time.
+RETRY_S = 60.0
+SCAN_TIMEOUT_S = 5.0
 
 Results = list[dict[str, Any]]
 
 
 class Hardware:
-    def __init__(self, node: Node) -> None:
+    def __init__(
+        self, node: Node, job: Callable[[], Job | None], others_busy: Callable[[], Awaitable[bool]]
+    ) -> None:
+        """`others_busy`: whether another daemon of this node runs a job."""
         self._node = node
+        self._job = job
+        self._others_busy = others_busy
         self._inconclusives = Inconclusives(node.emit)
         self._idle_round: asyncio.Task[Results | None] | None = None
         self._gpu_readings: asyncio.Task[None] | None = None
@@ -39,15 +49,11 @@ class Hardware:
         if not node.settings.health_interval:
             return
         await asyncio.sleep(min(node.settings.health_interval, 1.0))  # the job's start goes first
-        from .. import health
-
         changed = asyncio.Event()
         node.on_change.append(changed.set)
         while True:
             gpus = node.quarantined is None
-            reading = asyncio.create_task(
-                health.watch(node.settings, self._on_metrics, self._on_fault, gpus=gpus)
-            )
+            reading = asyncio.create_task(self._take_readings(gpus))
             self._gpu_readings = reading if gpus else None
             try:
                 while gpus == (node.quarantined is None):
@@ -56,6 +62,18 @@ class Hardware:
             finally:
                 reading.cancel()
                 await asyncio.wait([reading])
+
+    async def _take_readings(self, gpus: bool) -> None:
+        pause_s = RETRY_S
+        while True:
+            try:
+                from .. import health
+
+                await health.watch(self._node.settings, self._on_metrics, self._on_fault, gpus=gpus)
+            except Exception as error:
+                self._node.report_bug("health check", error, f"It begins again in {pause_s:g} s.")
+            await asyncio.sleep(pause_s)
+            pause_s *= 2
 
     async def gpus_closed(self) -> None:
         """After a quarantine, wait for the readings and the idle round to end."""
@@ -93,9 +111,7 @@ class Hardware:
         running = asyncio.create_task(self._run_round())
         try:
             while not running.done():
-                if (
-                    in_service and self._node.quarantined is not None
-                ) or await self._node.status.neighbours_busy():
+                if (in_service and self._node.quarantined is not None) or await self._others_busy():
                     return None
                 await asyncio.wait([running], timeout=LOOK_EVERY_S)
             return running.result()
@@ -111,7 +127,7 @@ class Hardware:
         options = settings.stress_options()
         if options["inject"]:
             summary = "HPD_STRESS_INJECT is set: a rehearsal"
-            node.emit("stress_injector_armed", "warning", fault=options["inject"], summary=summary)
+            node.emit("stress_injector_armed", fault=options["inject"], summary=summary)
         python = os.environ.get("PYTHON_EXEC") or sys.executable
         budget_s = MOST_DEVICES * settings.stress_time_budget * settings.stress_num_detections
         results = await run_node_round(python, options, deadline_s=ROUND_START_S + budget_s)
@@ -130,17 +146,24 @@ class Hardware:
         self._node.emit("metrics", values=values)
 
     def _on_fault(self, fault: DeviceFault) -> None:
-        node, job = self._node, self._node.job
         level = "error" if fault.fatal else "warning"
-        node.emit("device_fault", level, device=fault.device, summary=fault.summary, evidence=fault.evidence)
-        if not fault.fatal:
-            return
+        self._node.emit(
+            "device_fault", level, device=fault.device, summary=fault.summary, evidence=fault.evidence
+        )
+        if fault.fatal:
+            self._node.spawn("health check", self._act_on(fault))
+
+    async def _act_on(self, fault: DeviceFault) -> None:
+        node, job = self._node, self._job()
         if job is not None and (fault.can_wait or (fault.old and job.ranks is None)):
             self._quarantine_after(job, fault.summary)
             return
-        if job is not None and job.ranks is not None:
-            # With descendants, since a rank may be a shell around the process that trains.
-            pids = {r.rank: {r.pid, *processes.descendants(r.pid)} for r in job.ranks.all if r.pid}
+        if job is not None and (ranks := job.ranks) is not None:
+            pids = {rank.rank: {rank.pid} for rank in ranks.all if rank.pid}
+            with contextlib.suppress(TimeoutError):  # a process that is stuck in the driver can block /proc
+                async with asyncio.timeout(SCAN_TIMEOUT_S):
+                    for own in pids.values():  # a rank may be a shell around the process that trains
+                        own.update(await asyncio.to_thread(processes.descendants, min(own)))
             culprits = tuple(rank for rank, own in pids.items() if not own.isdisjoint(fault.pids))
             # Not being listed proves nothing: in a container, NVML gives the host's numbers.
             elsewhere = pids and not any(own.isdisjoint(fault.pids_elsewhere) for own in pids.values())

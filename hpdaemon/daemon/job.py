@@ -1,29 +1,27 @@
 """This node's part in one job: report to the lead, and carry out its orders."""
 
-from __future__ import annotations
-
 import asyncio
-import contextlib
 import math
-import os
 import signal
 import time
-import traceback
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol, TypeVar
 
 from ..errors import CommandError
-from ..launch.launcher import Launcher
+from ..launch.launcher import Launcher, LauncherState, LaunchOptions
+from ..launch.output import Console
+from ..launch.rank import Rank
 from ..launch.ranks import UNKILLABLE_S, Ranks, Unkillable
+from ..launch.spec import Placement
 from ..policy.follower import Move, follow, is_stale
+from ..policy.lead import Lead
 from ..protocol.cluster import (
     EXIT_FAILED,
     Activity,
     Certainty,
     Departure,
     Fault,
-    JobRecord,
     LeaveRequest,
     Note,
     Order,
@@ -31,79 +29,127 @@ from ..protocol.cluster import (
     Report,
 )
 from ..settings import SECRETS
-from .generation import Generation
-from .spec import JobSpec
-from .watchers.base import Watcher
-from .watchers.verdicts import Inconclusives
-
-if TYPE_CHECKING:
-    from .lead_runner import LeadRunner
-    from .node import Node
+from .generation import Generation, GenerationState, cannot_start
+from .handover import Handover
+from .node import Node
+from .rank_events import RankEvents
+from .spec import JobSpec, Outcome
+from .watchers.base import JobView, Topic, Watcher
+from .watchers.group import Watchers, note_of
 
 TICK_S = 1.0
 CLEANUP_S = 10.0
+#: The keeper holds the connection to the lead, so that a daemon's restart does not look like its node's loss.
+LINK = "link-to-lead"
+
+T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Outcome:
-    exit_code: int
-    reason: str
-    finished: bool  # False if only this node's part has ended
+@dataclass
+class JobState:
+    """What the next daemon needs to go on with the job. To the lead, it is then the same incarnation."""
+
+    spec: JobSpec
+    report: Report
+    launcher: LauncherState = field(default_factory=LauncherState)
+    generation: GenerationState | None = None
+    last_place: Placement | None = None  # of the last generation that has ended
+    announced_run: str | None = None
+    announced_incident: tuple[str, int] | None = None  # its run and generation
+    features_off: set[str] = field(default_factory=set)  # as this node's ranks have said
+    outcome: Outcome | None = None
+
+
+def job_handover(node: Node) -> Handover[JobState]:
+    return Handover(node.keeper, "job", JobState)
+
+
+class Leading(Protocol):
+    """This node's lead, as `lead_runner` runs it."""
+
+    lead: Lead
+
+    def tick(self) -> None: ...
+
+    def declare(self, fault: Fault, generation: int) -> None: ...
+
+    def send(self, node: str, message: Note) -> None: ...
 
 
 class Job:
-    def __init__(
-        self, node: Node, spec: JobSpec, identity: str, record: JobRecord, held: Sequence[int]
-    ) -> None:
+    def __init__(self, node: Node, state: JobState, watchers_for: Callable[[JobView], list[Watcher]]) -> None:
         settings = node.settings
         self.node = node
-        self.spec = spec
-        self.report = Report(
-            identity,
-            os.urandom(8).hex(),
-            settings.node,
-            spec.launch.ranks,
-            spec.rendezvous.node_rank,
-            record=record,
-        )
+        self.spec = state.spec = state.spec.under(settings)
         #: The newest order of the present lead.
         self.order: Order | None = None
         #: Set while this node leads.
-        self.leading: LeadRunner | None = None
-        self.watchers: list[Watcher] = []
-        self.inconclusives = Inconclusives(self.emit)
-        #: The features that this node's ranks have said are off.
-        self.features_off: set[str] = set()
+        self.leading: Leading | None = None
         #: Set while this node has no ranks.
         self.idle = asyncio.Event()
         self.idle.set()
         self.closed = asyncio.Event()
         self.outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
-        self.launcher = Launcher(
-            spec.launch,
-            preload=settings.preload if settings.warm_start else None,
-            setup={"metrics_interval": settings.metrics_interval, "stress": settings.stress_options()},
-            secrets=SECRETS,
-            console=node.console,
-            congested=lambda: node.events.congested,
-            keeper=node.keeper,
-            on_cold=lambda why: self.emit(
-                "cold_start", "warning", reason=why, summary=f"Ranks start cold because {why}."
-            ),
-            held=held,
-        )
+        self._state = state
+        self._handover = job_handover(node)
         self._generation: Generation | None = None
         self._send: Callable[[Report | Note], None] | None = None
         self._store_host = ""
         self._leadless_since = time.monotonic()
-        self._announced: str | None = None
         self._tasks: set[asyncio.Task[None]] = set()
-        self._watching: set[asyncio.Task[None]] = set()
-        self._faulty: set[Watcher] = set()
+        options = LaunchOptions(
+            Console(
+                self.spec.name,
+                settings.node,
+                tagged=node.mode == "serve",
+                json=not node.events.log.for_people,
+            ),
+            preload=settings.preload if settings.warm_start else None,
+            preload_timeout_s=settings.preload_timeout,
+            rank_setup={"metrics_interval": settings.metrics_interval, "stress": settings.stress_options()},
+            secrets=SECRETS,
+        )
+        self.launcher = Launcher(
+            self.spec.launch,
+            options,
+            node.keeper,
+            state.launcher,
+            congested=lambda: node.events.congested,
+            emit=self.emit,
+            save=self._save,
+        )
+        self.watchers = Watchers(watchers_for(self))
+        self._resume()
+
+    def _resume(self) -> None:
+        """Take up what an earlier daemon was doing, if there was one."""
+        state = self._state
+        if state.generation is not None:
+            self._start_generation(state.generation)
+        elif state.last_place is not None:
+            self.launcher.end_generation()
+            self.watchers.after(state.last_place)
+        if (request := self.report.leave_request) is not None:
+            self._spawn(self._depart(request))
+        if state.outcome is not None:
+            self.end(state.outcome)
+        self._save()
+
+    @property
+    def report(self) -> Report:
+        return self._state.report
+
+    @property
+    def generation_number(self) -> int:
+        return max(self.report.record.generation, 0)
 
     @property
     def ranks(self) -> Ranks | None:
         return self._generation.ranks if self._generation else None
+
+    @property
+    def lead(self) -> Lead | None:
+        return self.leading.lead if self.leading else None
 
     @property
     def state(self) -> str:
@@ -123,55 +169,52 @@ class Job:
         return ranks.idle_s >= max(self.spec.membership.node_timeout_s, 3 * ranks.step_time_s)
 
     async def run(
-        self, find_lead: Callable[[Job], Coroutine[Any, Any, None]], preflight: Awaitable[None]
+        self,
+        find_lead: Callable[["Job"], Coroutine[Any, Any, None]],
+        preflight: Callable[[], Awaitable[None]],
     ) -> Outcome:
         """`find_lead` finds or becomes the lead, and returns soon after the outcome is known."""
         rendezvous = self._spawn(find_lead(self))
         self._spawn(self._tick())
-        self._spawn(self._prepare(preflight))
+        if self.report.activity is Activity.PREPARING:
+            self._spawn(self._prepare(preflight))
         try:
             outcome = await self.outcome
             self.stop_ranks()
             await self.idle.wait()
             await asyncio.wait([rendezvous], timeout=CLEANUP_S)
-            if self._watching:  # the last durable copy, for one, gets as long as the ranks got
-                grace_s = max(CLEANUP_S, self.spec.launch.shutdown_timeout_s)
-                await asyncio.wait(self._watching, timeout=grace_s)
-            await self.launcher.output.finished()
+            # The last durable copy, for one, gets as long as the ranks got.
+            await self.watchers.finish(max(CLEANUP_S, self.spec.launch.shutdown_timeout_s))
         finally:
-            for task in (*self._tasks, *self._watching):
+            for task in self._tasks:
                 task.cancel()
-            await asyncio.gather(*self._tasks, *self._watching, return_exceptions=True)
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+            self.node.keeper.release(LINK)
+            await self.watchers.close()
             await self.launcher.close()
-        name = "job_finished" if outcome.finished else "job_left"
-        level = "error" if outcome.exit_code and not self.report.leave_request else "info"
-        summary = f"Exit code {outcome.exit_code}. {outcome.reason}"
+        level = "error" if outcome.exit_code and not self.report.leave_request else None
         self.emit(
-            name,
+            "job_finished" if outcome.finished else "job_left",
             level,
             exit_code=outcome.exit_code,
             reason=outcome.reason,
             run=self.report.record.run,
-            summary=summary,
+            summary=f"Exit code {outcome.exit_code}. {outcome.reason}",
         )
         return outcome
 
-    # For the operator and the watchers
+    # For the operator and the watchers; see `JobView`
 
     def emit(self, event: str, level: str | None = None, /, **fields: Any) -> None:
-        where = {name: fields.pop(name, None) for name in ("rank", "step")}
-        generation = fields.pop("generation", max(self.report.record.generation, 0))
-        emitted = self.node.events.emit(
-            event, level, fields, job=self.spec.name, generation=generation, **where
-        )
-        for watcher in self.watchers if event == "incident" else ():
-            with self.guarded(watcher):
-                watcher.on_incident(emitted)
+        self.node.emit(event, level, **fields)
 
     def fail(self, fault: Fault) -> None:
-        """End the generation for a fault that this node has found."""
         if self._generation is not None:
             self._generation.fail(fault)
+
+    def declare(self, fault: Fault, generation: int) -> None:
+        if self.leading is not None:
+            self.leading.declare(fault, generation)
 
     def restart(self) -> None:
         if self._generation is None:
@@ -179,27 +222,33 @@ class Job:
         self.update(restart_asked=True)
         self.stop_ranks()
 
-    def leave(self, leave_request: LeaveRequest, number: int = signal.SIGTERM) -> None:
+    def stop_ranks(self, number: int = signal.SIGTERM) -> None:
+        if self._generation is not None:
+            self._generation.stop(number)
+
+    def leave(self, request: LeaveRequest, number: int = signal.SIGTERM) -> None:
         """Stop the ranks with this signal, and tell the lead why."""
         if self.report.leave_request is None:
-            self.update(leave_request=leave_request)
+            self.update(leave_request=request)
             self.stop_ranks(number)
-            self._spawn(self._depart(leave_request))
+            self._spawn(self._depart(request))
 
     def end(self, outcome: Outcome) -> None:
         if not self.outcome.done():
+            self._state.outcome = outcome
+            self._save()
             self.outcome.set_result(outcome)
             self.node.changed()
 
-    def tell_lead(self, topic: str, body: Any = None) -> None:
-        """A note for the lead's watchers. It is lost if the link is down."""
+    def tell_lead(self, topic: Topic[T], body: T) -> None:
         if self._send is not None:
-            self._send(Note(topic, self.report.ran, body))
+            self._send(note_of(topic, self.report.ran, body))
 
-    def tell_nodes(self, topic: str, body: Any = None) -> None:
-        """From the lead, a note for the watchers of every assigned node, its own included."""
+    def tell_nodes(self, topic: Topic[T], body: T, only: str | None = None) -> None:
         if self.leading is not None:
-            self.leading.broadcast(Note(topic, self.report.ran, body))
+            note = note_of(topic, self.report.ran, body)
+            for node in self.leading.lead.assignments if only is None else [only]:
+                self.leading.send(node, note)
 
     # For the link
 
@@ -207,15 +256,23 @@ class Job:
         """Wait for the task, or for the job's outcome if that comes first."""
         await asyncio.wait([task, self.outcome], return_when=asyncio.FIRST_COMPLETED)
 
-    def attach(self, send: Callable[[Report | Note], None], lead_host: str) -> None:
+    def announce_incident(self, fields: dict[str, Any]) -> None:
+        """A lead that has resumed repeats its last one, in case the daemon before was killed too soon."""
+        if (which := (self.report.record.run, fields["generation"])) != self._state.announced_incident:
+            self.watchers.on_incident(self.node.emit("incident", **fields))
+            self._state.announced_incident = which
+            self._save()
+
+    def linked(self, send: Callable[[Report | Note], None], lead_host: str) -> None:
         self._send, self._store_host, self._leadless_since, self.order = send, lead_host, math.inf, None
         send(self.report)
 
-    def detach(self, silent_since: float) -> None:
+    def unlinked(self, silent_since: float) -> None:
         self._send, self._leadless_since = None, min(self._leadless_since, silent_since)
 
     def update(self, **changes: Any) -> None:
-        self.report = replace(self.report, serial=self.report.serial + 1, **changes)
+        self._state.report = replace(self.report, serial=self.report.serial + 1, **changes)
+        self._save()
         if self._send is not None:
             self._send(self.report)
         self.node.changed()
@@ -225,46 +282,80 @@ class Job:
             if not is_stale(message, self.order):
                 self._obey(message)
         elif message.generation == self.report.ran:
-            for watcher in self.watchers:
-                with self.guarded(watcher):
-                    watcher.on_note(message, sender)
+            self.watchers.on_note(message, sender)
 
     def _obey(self, order: Order) -> None:
-        last, self.order = self.order, order
+        state, last, self.order = self._state, self.order, order
         if order.phase is Phase.WAIT and order.reason and self.leading is None and order != last:
             self.emit("waiting", summary=order.reason)
-        self.report, move = follow(self.report, order)
+        state.report, move = follow(self.report, order)
+        if move is Move.START:
+            self._start_generation(GenerationState.of(order, self._store_host))
         if order.phase is Phase.FINISH:
             self.end(Outcome(order.exit_code, order.reason, finished=True))
         if order.quarantine is not None:
             self.node.quarantine(order.quarantine)
-        if order.phase is Phase.RUN and self._announced != order.record.run:
-            self._announced = order.record.run
+        if order.phase is Phase.RUN and state.announced_run != order.record.run:
+            state.announced_run = order.record.run
             self.emit("job_started", world_size=order.world_size, run=order.record.run)
-        if move is Move.START:
-            self.idle.clear()
-            self._generation = Generation(self, order, self._store_host)
-            self._spawn(self._run_generation(self._generation))
-        elif move is Move.STOP:
+        was_spare = last is not None and last.phase is Phase.RUN and last.assignment is None
+        if move is Move.STOP or (move is Move.START and self.outcome.done()):
             self.stop_ranks()
-        elif (
-            order.phase is Phase.RUN
-            and order.assignment is None
-            and (last is None or last.assignment or last.phase is not Phase.RUN)
-        ):
+        elif order.phase is Phase.RUN and order.assignment is None and not was_spare:
             self.emit("spare", summary="The job runs without this node, which waits as a spare.")
-        if last is None or (last.phase, last.record) != (order.phase, order.record):
+        if move is Move.START or last is None or (last.phase, last.record) != (order.phase, order.record):
             self.update()
 
     # The job's own tasks
 
-    async def _prepare(self, preflight: Awaitable[None]) -> None:
-        await asyncio.gather(preflight, self.launcher.prepare())
+    def _save(self) -> None:
+        try:
+            self._handover.save(self._state)
+        except OSError as error:  # no descriptor or memory is left
+            self._handover.clear()
+            self.emit(
+                "local_trouble", summary=f"The job's state cannot be left with the keeper: {error.strerror}."
+            )
+
+    async def _prepare(self, preflight: Callable[[], Awaitable[None]]) -> None:
+        checking = asyncio.ensure_future(preflight())
+        try:
+            await self.launcher.prepare()
+            await checking
+        except OSError as error:
+            raise cannot_start(error) from None
+        finally:
+            checking.cancel()
         self.update(activity=Activity.READY)
 
+    def _start_generation(self, state: GenerationState) -> None:
+        def receiver_for(rank: Rank) -> RankEvents:
+            where = self.spec.name, state.place.generation
+            return RankEvents(self.node, *where, rank, self._state.features_off, self.watchers.on_rank_event)
+
+        self._generation = Generation(
+            self.node,
+            self.launcher,
+            self.watchers,
+            state,
+            receiver_for=receiver_for,
+            update=self.update,
+            save=self._save,
+        )
+        self._state.generation = state
+        self.idle.clear()
+        self._spawn(self._run_generation(self._generation))
+
     async def _run_generation(self, generation: Generation) -> None:
+        state, ranks = self._state, generation.ranks
         try:
-            await generation.run()
+            await generation.run(self._cannot_start)
+            state.generation, state.last_place = None, ranks.place
+            generation.report(
+                activity=Activity.READY, succeeded=ranks.succeeded and not generation.state.declared
+            )
+            ranks.release()
+            self.watchers.after(ranks.place)
         except Unkillable:
             reason = f"A process outlived SIGKILL by {UNKILLABLE_S:g} s. It may be stuck in a driver."
             self.end(Outcome(EXIT_FAILED, reason, finished=False))
@@ -273,11 +364,13 @@ class Job:
             self.idle.set()
             self.node.changed()
 
-    def stop_ranks(self, number: int = signal.SIGTERM) -> None:
-        if self._generation is not None:
-            self._generation.stop(number)
+    def _cannot_start(self, error: CommandError) -> None:
+        """No rank is at fault, so there is no incident, and no restart is used."""
+        self.emit("local_trouble", "error", summary=str(error))
+        self.leave(LeaveRequest(Departure.LEAVE, error.exit_code, str(error)))
 
-    async def _depart(self, leave_request: LeaveRequest) -> None:
+    async def _depart(self, request: LeaveRequest) -> None:
+        self.stop_ranks()
         await self.idle.wait()
         # The other nodes' ranks get their time too, and then the lead may end the whole job.
         deadline = (
@@ -287,11 +380,7 @@ class Job:
             await asyncio.sleep(0.02)
             if self.order is not None and (self.order.phase is Phase.WAIT or self.order.assignment is None):
                 break
-        self.end(
-            Outcome(
-                leave_request.exit_code, leave_request.reason, finished=leave_request.kind is Departure.END
-            )
-        )
+        self.end(Outcome(request.exit_code, request.reason, finished=request.kind is Departure.END))
 
     async def _tick(self) -> None:
         rules = self.spec.membership
@@ -300,6 +389,7 @@ class Job:
             leadless_s = time.monotonic() - self._leadless_since
             if (ranks := self.ranks) is not None:
                 ranks.oom.sample()
+                ranks.check_log_files()
                 if leadless_s >= rules.node_timeout_s and self.stalled:
                     summary = (
                         f"{self.report.name} lost its link to the lead, and its ranks made no more steps."
@@ -320,39 +410,11 @@ class Job:
                 return
             if isinstance(error, CommandError):
                 self.end(Outcome(error.exit_code, str(error), finished=False))
-            elif not self.outcome.done():
+                return
+            self.node.exit_for_bug("job loop", error)
+            if not self.outcome.done():
                 self.outcome.set_exception(error)
 
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(done)
         return task
-
-    # A watcher's bug must not end the training that it watches.
-
-    def watch(self, watcher: Watcher, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        def done(task: asyncio.Task[None]) -> None:
-            self._watching.discard(task)
-            if not task.cancelled() and (error := task.exception()) is not None:
-                self.watcher_failed(watcher, error)
-
-        self._watching.add(task := asyncio.create_task(work))
-        task.add_done_callback(done)
-        return task
-
-    @contextlib.contextmanager
-    def guarded(self, watcher: Watcher) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.watcher_failed(watcher, error)
-
-    def watcher_failed(self, watcher: Watcher, error: BaseException) -> None:
-        if watcher not in self._faulty:
-            self._faulty.add(watcher)
-            summary = f"hpdaemon's {type(watcher).__name__} failed with {error!r}. Training goes on."
-            self.emit(
-                "internal_error",
-                "error",
-                summary=summary,
-                traceback="".join(traceback.format_exception(error)),
-            )

@@ -4,32 +4,71 @@ from __future__ import annotations
 
 import asyncio
 import math
+import os
 import socket
 import time
 import uuid
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ..cluster import ports
-from ..policy.lead import Announce, Lead, Tell, WriteRoster
-from ..protocol.cluster import Assignment, Fault, Message, Note, Phase, Report
+from ..policy.lead import Announce, Lead, Save, Tell, WriteRoster
+from ..policy.lead_state import LeadState
+from ..protocol.cluster import Fault, Message, Note, Phase, Report, Roster
+from .handover import Handover
+from .job import Job
 
 if TYPE_CHECKING:
     from ..cluster.hub import Hub
     from ..cluster.link import Join, Link
-    from .job import Job
 
 LINGER_S = 3.0
 
+# The keeper holds it, so that nodes which dial between two daemons wait, and do not take the lead for dead.
+_LISTENER = "lead-listener"
+
+
+@dataclass(frozen=True)
+class SavedLead:
+    """What the next daemon needs to go on leading."""
+
+    state: LeadState
+    host: str
+    roster: Roster | None  # the claim that made this node the lead, on etcd
+
+
+def saved_lead(job: Job) -> SavedLead | None:
+    return Handover(job.node.keeper, "lead", SavedLead).load()
+
+
+def held_listener(job: Job) -> socket.socket | None:
+    descriptor = job.node.keeper.held.get(_LISTENER)
+    return None if descriptor is None else socket.socket(fileno=os.dup(descriptor))
+
+
+def stop_leading(job: Job) -> None:
+    Handover(job.node.keeper, "lead", SavedLead).clear()
+    job.node.keeper.release(_LISTENER)
+
 
 class LeadRunner:
-    def __init__(self, job: Job, host: str, listed: tuple[str, ...] | None = None) -> None:
-        """`host` is where this node's own ranks find the store."""
+    def __init__(self, job: Job, host: str, roster: Roster | None = None) -> None:
+        """`host` is where this node's own ranks find the store. It goes on where an earlier daemon was."""
         self._job = job
         self._me = job.report.node
         self._host = host
+        self._roster = roster
+        self._handover = Handover(job.node.keeper, "lead", SavedLead)
+        saved, spec = self._handover.load(), job.spec
         self.lead = Lead(
-            self._me, str(uuid.uuid4()), job.spec.restart, job.spec.membership, time.monotonic(), listed
+            self._me,
+            str(uuid.uuid4()),
+            spec.restart,
+            spec.membership,
+            time.monotonic(),
+            roster.members if roster else None,
+            saved=saved.state if saved else None,
         )
         self.on_roster: Callable[[tuple[str, ...]], None] = lambda members: None
         self._hub: Hub | None = None
@@ -37,16 +76,17 @@ class LeadRunner:
         self._timer: asyncio.TimerHandle | None = None
         self._reserved: list[socket.socket] = []
         self._last_port = 0
-        self._complaints: dict[str, None] = {}
+        self._warned: dict[str, None] = {}
 
     async def open(self, listener: socket.socket | None = None, me: Join | None = None) -> None:
         job = self._job
         job.leading = self
         self._reserve_port()
-        job.attach(lambda message: self._soon(self._receive, self._me, message), self._host)
+        job.linked(lambda message: self._soon(self._receive, self._me, message), self._host)
         if listener is not None and me is not None:
             from ..cluster.hub import Hub  # a job on one node never needs it
 
+            job.node.keeper.hold(_LISTENER, os.dup(listener.fileno()))
             self._hub = Hub(
                 me,
                 job.node.settings.link_secret(),
@@ -54,15 +94,21 @@ class LeadRunner:
                 on_message=self._receive,
                 on_relinked=self._relinked,
                 on_lost=self._lost,
-                on_refused=lambda peer, why: self._complain(
+                on_refused=lambda peer, why: self._warn_once(
                     "node_refused", f"Refused a node at {peer}. {why}"
                 ),
             )
             await self._hub.open(listener)
+        self._act()
 
     async def close(self) -> None:
+        deadline = time.monotonic() + LINGER_S
+        # Nodes that have yet to dial a new daemon would miss the news of the job's end.
+        while self.lead.absent and self.lead.order.phase is Phase.FINISH and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
         self._job.leading = None
-        self._job.detach(time.monotonic())
+        stop_leading(self._job)
+        self._job.unlinked(time.monotonic())
         if self._timer is not None:
             self._timer.cancel()
         for reserved in self._reserved:
@@ -76,20 +122,12 @@ class LeadRunner:
         self._act()
 
     def declare(self, fault: Fault, generation: int) -> None:
-        """End a generation for a fault that only the whole job's view shows, such as a hang."""
         self.lead.declare(fault, generation, time.monotonic())
         self._act()
 
     def recorded(self, members: tuple[str, ...]) -> None:
         self.lead.recorded(members, time.monotonic())
         self._act()
-
-    def broadcast(self, note: Note) -> None:
-        for node in self.lead.assignments:
-            self.send(node, note)
-
-    def done_and_gone(self) -> dict[str, Assignment]:
-        return self.lead.done_and_gone()
 
     def _soon(self, action: Callable[..., None], *arguments: object) -> None:
         """Between this node and its own lead, too, a message arrives later and only while the link stands."""
@@ -132,8 +170,12 @@ class LeadRunner:
         actions, self.lead.actions = self.lead.actions, []
         for action in actions:
             match action:
+                case Save():
+                    self._handover.save(SavedLead(self.lead.state(), self._host, self._roster))
                 case Tell(node, order):
                     self.send(node, order)
+                case Announce("incident", fields):
+                    self._job.announce_incident(fields)
                 case Announce(event, fields):
                     self._job.emit(event, **fields)
                 case WriteRoster(members):
@@ -155,15 +197,15 @@ class LeadRunner:
         choices = sorted(allowed, key=lambda port: port <= self._last_port) if allowed else [0]
         if (reserved := ports.reserve(choices)) is None:
             if self.lead.order.phase is Phase.WAIT:
-                self._complain("waiting", "Waiting for a free port in HPD_STORE_PORTS.")
+                self._warn_once("waiting", "Waiting for a free port in HPD_STORE_PORTS.")
             return
         self._reserved.append(reserved)
         if len(self._reserved) > 2:  # the running generation's and the next one's
             self._reserved.pop(0).close()
         self.lead.store_port = self._last_port = reserved.getsockname()[1]
 
-    def _complain(self, event: str, summary: str) -> None:
+    def _warn_once(self, event: str, summary: str) -> None:
         """Once for each text: a node that is refused may try again for ever."""
-        if summary not in self._complaints and len(self._complaints) < 1000:
-            self._complaints[summary] = None
+        if summary not in self._warned and len(self._warned) < 1000:
+            self._warned[summary] = None
             self._job.emit(event, "warning", summary=summary)

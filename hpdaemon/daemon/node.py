@@ -1,68 +1,51 @@
-"""One daemon process: its events, its control socket, its quarantine, and the job that it runs, if any."""
+"""What every part of a daemon shares: its settings, keeper and events, and the node's quarantine."""
 
 import asyncio
-import contextlib
 import os
-import zlib
-from collections.abc import AsyncIterator, Awaitable, Callable
-from socket import gethostname
+import traceback
+from collections.abc import Callable, Coroutine
 from typing import Any
 
-from ..errors import CommandError
 from ..keeper.interface import Keeper
-from ..protocol.cluster import EXIT_QUARANTINED, Departure, JobRecord, LeaveRequest
-from ..protocol.events import shorten
+from ..protocol.events import Event, shorten
 from ..settings import Settings
-from . import control, state_folder
-from .console import Console
+from . import state_folder
 from .events import Events
-from .hardware import Hardware
-from .job import Job, Outcome
-from .spec import JobSpec
-from .status import Status
-from .wiring import find_lead, watchers_for
+from .handover import Handover
 
-Command = Callable[[control.Request], Awaitable[control.Request]]
+EXIT_INTERNAL_ERROR = 70
+#: For the state folder, which should be on a local disk.
+DISK_TIMEOUT_S = 10.0
 
 
 class Node:
-    def __init__(self, settings: Settings, mode: str) -> None:
+    def __init__(self, settings: Settings, mode: str, keeper: Keeper) -> None:
         self.settings = settings
         self.mode = mode
-        self.keeper = Keeper()
-        self.events = Events(settings, self.keeper)
-        self.console = Console(self.events.log, settings.node, tagged=mode == "serve")
-        self.job: Job | None = None
-        self.hardware = Hardware(self)
-        self.status = Status(self)
+        self.keeper = keeper
+        self.events = Events(settings, keeper)
+        #: The name and generation of the job that this daemon runs.
+        self.running: Callable[[], tuple[str, int] | None] = lambda: None
         #: Why this node takes no job, if it does not.
         self.quarantined = state_folder.known_quarantine(settings)
-        #: What the control socket answers, by name.
-        self.commands: dict[str, Command] = {}
         self.on_change: list[Callable[[], None]] = []
-        #: Locks that must stay held until the last rank is gone, even if this daemon is killed.
-        self.held: list[int] = []
+        #: Called at once when a quarantine begins.
+        self.on_quarantine: Callable[[], None] = lambda: None
+        #: Called when this daemon has changed the quarantine's file.
+        self.on_quarantine_saved: Callable[[], None] = lambda: None
         self._change_pending = False
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._saving: asyncio.Task[None] | None = None
+        self._unsaved = Handover(keeper, "quarantine", str)
+        if (reason := self._unsaved.load()) is not None:
+            self.quarantined, self._saving = reason, self.spawn("quarantine", self._save_quarantine(reason))
 
-    @contextlib.asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        state_folder.prepare(self.settings.state_dir)
-        async with contextlib.AsyncExitStack() as stack:
-            stack.callback(self.events.log.close)
-            stack.callback(self.console.close)
-            await stack.enter_async_context(self.status.publishing())
-            self.status.socket = await stack.enter_async_context(
-                control.listening(self.settings.state_dir, self._answer)
-            )
-            stack.callback(asyncio.create_task(self.hardware.watch()).cancel)
-            yield
-
-    def emit(self, event: str, level: str | None = None, /, **fields: Any) -> None:
-        """An event of the node, which belongs to its job if it has one."""
-        if self.job is not None:
-            self.job.emit(event, level, **fields)
-        else:
-            self.events.emit(event, level, fields)
+    def emit(self, event: str, level: str | None = None, /, **fields: Any) -> Event:
+        """It belongs to the node's job, if there is one."""
+        job, generation = self.running() or (None, None)
+        where = {name: fields.pop(name, None) for name in ("rank", "step")}
+        generation = fields.pop("generation", generation)
+        return self.events.emit(event, level, fields, job=job, generation=generation, **where)
 
     def changed(self) -> None:
         """Something in the status may have changed. Listeners hear of it once, after the urgent work."""
@@ -70,25 +53,37 @@ class Node:
             self._change_pending = True
             asyncio.get_running_loop().call_later(0.05, self._tell_listeners)
 
-    def begin(self, spec: JobSpec, record: JobRecord) -> Awaitable[Outcome]:
-        """Make it this node's job at once. The result runs it, and must be awaited."""
-        identity, held = self._identity(spec)
-        self.console.job = spec.name
-        self.job = job = Job(self, spec, identity, record, held + self.held)
-        job.watchers += watchers_for(job)
+    def _tell_listeners(self) -> None:
+        self._change_pending = False
+        for listener in list(self.on_change):
+            listener()
 
-        async def run() -> Outcome:
-            try:
-                return await job.run(find_lead, self.hardware.before_job())
-            finally:
-                for descriptor in held:
-                    os.close(descriptor)
-                self.job = None
-                job.closed.set()
-                self.changed()
+    # Bugs of our own
 
-        self.changed()
-        return run()
+    def spawn(self, part: str, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """A task that training can go on without. Its failure is reported."""
+
+        def done(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and (error := task.exception()) is not None:
+                self.report_bug(part, error)
+
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(done)
+        return task
+
+    def report_bug(self, part: str, error: BaseException, outlook: str = "Training goes on.") -> None:
+        summary = f"hpdaemon's {part} failed with {error!r}. {outlook}"
+        self.emit("internal_error", summary=summary, traceback="".join(traceback.format_exception(error)))
+
+    def exit_for_bug(self, part: str, error: BaseException) -> None:
+        """Under a keeper, leave the ranks as they are to a new daemon. Otherwise it returns."""
+        if self.keeper.build is not None:
+            self.report_bug(part, error, "Another daemon takes over.")
+            self.events.log.close()
+            os._exit(EXIT_INTERNAL_ERROR)
+
+    # Quarantine
 
     def refusal(self) -> str:
         return f"{self.settings.node} is quarantined: {self.quarantined} `hpdaemon ctl release` lifts that."
@@ -99,52 +94,46 @@ class Node:
             return
         self.quarantined = reason = shorten(reason, 2000)
         if ours:
-            self.emit("node_quarantined", "error", reason=reason)
-            try:
-                state_folder.quarantine(self.settings.state_dir, reason)
-            except OSError as error:
-                summary = f"The quarantine cannot be saved ({error.strerror}), and ends with this daemon."
-                self.emit("state_not_saved", "error", summary=summary)
-            self.status.nudge_neighbours()
-        if self.job is not None:
-            self.job.leave(LeaveRequest(Departure.LEAVE, EXIT_QUARANTINED, self.refusal()))
+            self._unsaved.save(reason)
+            self.emit("node_quarantined", reason=reason)
+            self._saving = self.spawn("quarantine", self._save_quarantine(reason))
+        self.on_quarantine()
         self.changed()
 
-    def release(self, reason: str) -> None:
-        state_folder.release(self.settings.state_dir)
-        self.emit("node_released", reason=reason)
-        self.quarantined = None
-        self.reread_quarantine()
-        self.status.nudge_neighbours()
+    async def quarantine_saved(self) -> None:
+        if self._saving is not None:
+            await asyncio.wait([self._saving])
 
-    def reread_quarantine(self) -> None:
-        reason = state_folder.known_quarantine(self.settings)
+    async def release(self, reason: str) -> None:
+        """Raises OSError if the file cannot be removed."""
+        await self.quarantine_saved()
+        async with asyncio.timeout(DISK_TIMEOUT_S):
+            await asyncio.to_thread(state_folder.release, self.settings.state_dir)
+        self._unsaved.clear()
+        self._saving = None
+        self.emit("node_released", reason=reason)
+        await self.reread_quarantine()
+        self.on_quarantine_saved()
+
+    async def reread_quarantine(self) -> None:
+        reason = await asyncio.to_thread(state_folder.known_quarantine, self.settings)
         if reason is not None:
             self.quarantine(reason, ours=False)
-        self.quarantined = reason
-        self.changed()
+        if self._saving is None and reason != self.quarantined:  # else ours is not in the file
+            self.quarantined = reason
+            self.changed()
 
-    async def _answer(self, request: control.Request) -> control.Request:
-        command = self.commands.get(str(request.get("command")))
-        if command is None:
-            raise CommandError(
-                f"This daemon, started by `hpdaemon {self.mode}`, cannot {request.get('command')}."
+    async def _save_quarantine(self, reason: str) -> None:
+        try:
+            async with asyncio.timeout(DISK_TIMEOUT_S):
+                await asyncio.to_thread(state_folder.quarantine, self.settings.state_dir, reason)
+        except OSError as error:
+            why = error.strerror or "the disk does not answer"
+            self.emit(
+                "state_not_saved",
+                summary=f"The quarantine cannot be saved ({why}), and ends with this daemon.",
             )
-        return await command(request)
-
-    def _tell_listeners(self) -> None:
-        self._change_pending = False
-        for listener in self.on_change:
-            listener()
-
-    def _identity(self, spec: JobSpec) -> tuple[str, list[int]]:
-        """A name that no other daemon of the job has, and that this one has again after a restart."""
-        rendezvous = spec.rendezvous
-        if rendezvous.backend in ("alone", "static"):
-            return f"node-rank-{rendezvous.node_rank or 0}", []
-        home = zlib.crc32(f"{gethostname()} {self.settings.state_dir}".encode(errors="replace"))
-        name = zlib.crc32(self.settings.node.encode())
-        folder, slot = self.settings.state_dir / "daemons", 0
-        while (held := state_folder.lock(folder / f"slot-{name:08x}-{slot}.lock")) is None:
-            slot += 1  # daemons may share a machine, a name and a state folder
-        return f"{self.settings.node}/{home:08x}.{slot}", [held]
+        else:
+            self._unsaved.clear()
+            self._saving = None
+            self.on_quarantine_saved()

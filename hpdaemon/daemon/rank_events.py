@@ -1,21 +1,18 @@
 """Turn the lines that a rank sends into events. A script cannot send events in the daemon's name."""
 
-from __future__ import annotations
-
 import json
 import time
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+from ..launch.rank import Rank
 from ..protocol import metrics_line
 from ..protocol.catalog import RANK, declaration
-from ..protocol.events import LEVELS, MAX_EVENT_BYTES, shorten
+from ..protocol.events import LEVELS, MAX_EVENT_BYTES, Event, shorten
 from ..protocol.rank import ReadPosition
 from ..telemetry.journal import Mark
 from .events import PlainMetrics
-
-if TYPE_CHECKING:
-    from ..launch.ranks import Rank
-    from .job import Job
+from .node import Node
 
 #: How far ahead of the daemon's clock an event's time may be.
 MAX_AHEAD_S = 86400
@@ -74,9 +71,21 @@ class RankEvents:
     miss it. They do not see metrics whose values are all plain finite numbers.
     """
 
-    def __init__(self, job: Job, generation: int, rank: Rank) -> None:
+    def __init__(
+        self,
+        node: Node,
+        job: str,
+        generation: int,
+        rank: Rank,
+        features_off: set[str],
+        on_event: Callable[[Event], None],
+    ) -> None:
+        """`features_off` is shared by the job's ranks. `on_event` gets hpdaemon's own events."""
+        self._node = node
         self._job = job
-        self._events = job.node.events
+        self._features_off = features_off
+        self._on_event = on_event
+        self._events = node.events
         self._generation = generation
         self._rank = rank
         self._garbled = False
@@ -101,32 +110,31 @@ class RankEvents:
 
     def _emit_plain(self, plain: list[PlainMetrics]) -> None:
         if plain:
-            self._events.emit_metrics(plain, self._job.spec.name, self._generation, self._rank.rank)
+            self._events.emit_metrics(plain, self._job, self._generation, self._rank.rank)
 
     def _handle(self, message: RankEvent | Dropped | None) -> None:
-        job, rank = self._job, self._rank.rank
+        node, rank = self._node, self._rank.rank
         if isinstance(message, RankEvent):
             self._emit(message)
         elif message is not None:
             count = message.events
             summary = f"Rank {rank} logged faster than its events could be stored; {count} were dropped."
-            job.emit("events_dropped", rank=rank, count=count, summary=summary)
+            node.emit("events_dropped", rank=rank, count=count, summary=summary)
         elif not self._garbled:
             self._garbled = True
             summary = f"Rank {rank} sent something that is not an event. Such lines are skipped."
-            job.emit("rank_garbled", rank=rank, summary=summary)
+            node.emit("rank_garbled", rank=rank, summary=summary)
 
     def _emit(self, message: RankEvent) -> None:
-        job = self._job
         if message.name == "feature_off":  # every rank of every generation finds the same
-            if (feature := str(message.fields.get("feature"))) in job.features_off:
+            if (feature := str(message.fields.get("feature"))) in self._features_off:
                 return
-            job.features_off.add(feature)
+            self._features_off.add(feature)
         event = self._events.emit(
             message.name,
             message.level,
             message.fields,
-            job=job.spec.name,
+            job=self._job,
             generation=self._generation,
             rank=self._rank.rank,
             step=message.step,
@@ -134,8 +142,4 @@ class RankEvents:
             shown=message.shown,
         )
         if "logger" not in event:
-            for watcher in job.watchers:
-                try:
-                    watcher.on_rank_event(event)
-                except Exception as error:
-                    job.watcher_failed(watcher, error)
+            self._on_event(event)

@@ -1,167 +1,357 @@
-"""`hpdaemon serve`: it runs HPD_COMMAND once, stays up, and checks the devices while it is idle."""
+"""The daemon of `hpdaemon serve`: it runs HPD_COMMAND once, stays up, and checks the devices while idle.
+
+It is a child of the keeper, and may be the successor of one that was killed or reloaded.
+"""
 
 import asyncio
 import contextlib
 import hashlib
+import os
 import signal
+import socket
 import time
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NoReturn
 
+from ..build import build
 from ..errors import CommandError
+from ..keeper.client import KeeperClient
+from ..launch.launcher import LOCKS
+from ..protocol import keeper as messages
 from ..protocol.cluster import EXIT_QUARANTINED, Departure, JobRecord, LeaveRequest
 from ..settings import Settings
-from ..telemetry import notify
-from . import control, signals, state_folder
+from . import control, reload, signals, state_folder
 from .commands import Commands
-from .job import Outcome
-from .node import Node
-from .spec import JobSpec
+from .daemon import Daemon
+from .handover import Handover
+from .job import job_handover
+from .node import DISK_TIMEOUT_S
+from .spec import JobSpec, Outcome
+from .state_folder import SavedJob
 
-# The ranks' parent holds the lock until the ranks of a daemon that was killed are gone.
+# The fork server holds the lock until the ranks of a keeper that was killed are gone.
 LOCK_TIMEOUT_S = 5.0
+
+#: The arguments after the program for a keeper's daemon. The keeper adds the number of its socket.
+DAEMON_ARGUMENTS = ["serve", "--daemon"]
+
+_SERVE_LOCK = f"{LOCKS}serve"
+_RELOAD_CALLER = "reload-caller"
+
+
+@dataclass
+class PendingReload:
+    changes: reload.Changes
+    from_file: list[str]
+    build: str  # of the daemon that left
+
+
+@dataclass
+class ServiceState:
+    """What the next daemon needs, besides the running job's own state."""
+
+    sources: reload.Sources
+    job: SavedJob | None = None  # as job.json is, or is about to be
+    last_job: dict[str, Any] | None = None
+    reloading: PendingReload | None = None
+
+
+def service_handover(keeper: KeeperClient) -> Handover[ServiceState]:
+    return Handover(keeper, "service", ServiceState)
 
 
 class Service:
     def __init__(
-        self, settings: Settings, spec: JobSpec | None, recheck: Callable[[], JobSpec | None]
+        self,
+        settings: Settings,
+        keeper: KeeperClient,
+        state: ServiceState,
+        command: list[str],
+        read_command: Callable[[], JobSpec | None],
     ) -> None:
-        """`recheck` reads the command again: its script may have come or gone since `spec` was made."""
+        """`command` runs this very build. `read_command` parses HPD_COMMAND, and may block."""
         self._settings = settings
-        self._spec = spec
-        self._recheck = recheck
-        self._node = Node(settings, "serve")
-        digest = hashlib.sha256(f"{settings.job}\0{settings.command}".encode(errors="replace")).hexdigest()
-        self._saved = state_folder.SavedJob(digest)
-        self._writer = ThreadPoolExecutor(1)  # in order, and a slow disk holds up no restart
+        self._keeper = keeper
+        self._state = state
+        self._command = command
+        self._read_command = read_command
+        self._daemon = Daemon(settings, "serve", keeper)
+        self._node = self._daemon.node
+        self._digest = hashlib.sha256(
+            f"{settings.job}\0{settings.command}".encode(errors="replace")
+        ).hexdigest()
+        self._written: SavedJob | None = None
+        self._writing: asyncio.Task[None] | None = None
         self._running: asyncio.Task[None] | None = None
         self._held_back = False  # by a quarantine, until it is lifted
         self._closing = asyncio.Event()
+        self._reloading = asyncio.Lock()
+        self._stop_signals = {signal.SIGTERM, signal.SIGINT}
 
-    async def run(self) -> None:
-        node, folder = self._node, self._settings.state_dir
-        state_folder.prepare(folder)
-        await self._lock()
-        if (saved := state_folder.load_job(folder)) is not None and saved.command == self._saved.command:
-            self._saved = saved
-        state_folder.advertise(folder)
-        Commands(node)
-        node.commands["start"] = self._on_start
+    async def run(self, spec: JobSpec | None) -> None:
+        """`spec` is the job for the first daemon to start."""
+        daemon, node, attached = self._daemon, self._node, self._keeper.attached
+        if attached.predecessor is None:
+            await self._take_state_folder()
+        Commands(daemon)
+        daemon.commands |= {"start": self._on_start, "reload": self._on_reload}
+        daemon.status.last = self._state.last_job
         node.on_change.append(self._on_change)
-        signals.handle(node, self._spec.launch.stop_signals if self._spec else (), self._on_signal)
-        async with node.running():
-            chores = [asyncio.create_task(notify.feed_watchdog()), asyncio.create_task(self._idle_rounds())]
-            node.emit("daemon_started", summary=self._begin())
+        self._stop_signals = signals.handle(daemon, (), self._on_signal)
+        async with daemon.running(attaching=attached.predecessor is not None):
+            chores = [
+                node.spawn("heartbeat", self._stay_alive()),
+                node.spawn("idle rounds", self._idle_rounds()),
+            ]
+            if attached.predecessor is None:
+                node.emit("daemon_started", cause="start", build=build(), summary=self._begin(spec))
+            else:
+                self._attach()
+            self._say_ready()
             self._on_change()
-            notify.send("READY=1")
+            self._keeper.tell(messages.Notify("READY=1"))
+            self._answer_reload()
             await self._closing.wait()
             if self._running is not None:
                 await self._running
-            for chore in chores:
-                chore.cancel()
-            await asyncio.gather(*chores, return_exceptions=True)
-            await asyncio.to_thread(self._writer.shutdown)
+            if self._writing is not None:
+                await asyncio.wait([self._writing], timeout=DISK_TIMEOUT_S)
+            chores[1].cancel()
+            await asyncio.wait(chores[1:], timeout=DISK_TIMEOUT_S)
+            self._keeper.tell(messages.Quit())
 
-    async def _lock(self) -> None:
-        folder = self._settings.state_dir
-        deadline = time.monotonic() + LOCK_TIMEOUT_S
-        while (held := state_folder.lock(folder / "daemons" / "serve.lock")) is None:
-            if time.monotonic() > deadline:
-                raise CommandError(f"Another `hpdaemon serve` uses {folder}. Stop it, or set HPD_STATE_DIR.")
-            await asyncio.sleep(0.05)
-        self._node.held.append(held)
+    async def _take_state_folder(self) -> None:
+        folder, deadline = self._settings.state_dir, time.monotonic() + LOCK_TIMEOUT_S
+        try:
+            state_folder.prepare(folder)
+            while (held := state_folder.lock(folder / "daemons" / "serve.lock")) is None:
+                if time.monotonic() > deadline:
+                    raise CommandError(
+                        f"Another `hpdaemon serve` uses {folder}. Stop it, or set HPD_STATE_DIR."
+                    )
+                await asyncio.sleep(0.05)
+        except OSError as error:
+            raise state_folder.unwritable(folder, error) from None
+        self._keeper.hold(_SERVE_LOCK, held)
+        self._state.job = self._written = state_folder.load_job(folder)
+        service_handover(self._keeper).save(self._state)
+        state_folder.advertise(folder)
 
-    def _begin(self) -> str:
-        if self._spec is None:
+    # The keeper
+
+    def _say_ready(self) -> None:
+        settings, command = self._settings, [*self._command, *DAEMON_ARGUMENTS]
+        stop_signals = sorted(map(int, self._stop_signals))
+        self._keeper.tell(
+            messages.Ready(command, dict(os.environ), stop_signals, settings.watchdog, settings.lease)
+        )
+
+    async def _stay_alive(self) -> None:
+        while True:
+            await asyncio.sleep(min(messages.ALIVE_EVERY_S, self._settings.watchdog / 4))
+            self._keeper.tell(messages.Alive())
+
+    def _attach(self) -> None:
+        attached = self._keeper.attached
+        if (running := job_handover(self._node).load()) is not None:
+            self._supervise(running.spec, self._daemon.resume(running))
+            doing = f"{running.spec.name} goes on."
+        else:
+            self._node.spawn("start", self._begin_later())
+            doing = "No job was running."
+        if self._state.reloading is None or attached.reload_error is not None:
+            how = attached.reload_error or attached.predecessor
+            summary = f"The daemon before this one {how}. {doing}"
+            self._node.emit("daemon_started", "warning", cause="crash", build=build(), summary=summary)
+        else:
+            summary = " ".join(["Reloaded.", doing, *self._state.reloading.changes.sentences()])
+            self._node.emit("daemon_started", cause="reload", build=build(), summary=summary)
+
+    # The job
+
+    @property
+    def _saved(self) -> SavedJob:
+        """The record of the job that HPD_COMMAND names."""
+        saved = self._state.job
+        return saved if saved is not None and saved.command == self._digest else SavedJob(self._digest)
+
+    def _begin(self, spec: JobSpec | None) -> str:
+        """Start the job, unless it has finished or must wait."""
+        node, saved = self._node, self._saved
+        if spec is None:
             return "HPD_COMMAND is not set, so there is no job to run."
-        if self._saved.exit_code is not None:
-            self._remember(self._spec, self._saved.exit_code, self._saved.reason)
-            ended = f"{self._spec.name} has finished with exit code {self._saved.exit_code}."
+        if saved.exit_code is not None:
+            self._remember(spec, saved.exit_code, saved.reason)
+            ended = f"{spec.name} has finished with exit code {saved.exit_code}."
             return f"{ended} `hpdaemon ctl start` runs it again."
-        if self._node.quarantined is not None:
+        if node.quarantined is not None:
             self._held_back = True
-            self._node.emit(
-                "job_refused", "error", reason=self._node.quarantined, summary=self._node.refusal()
-            )
-            return f"{self._spec.name} starts once the node is released."
-        self._start(self._spec)
-        return f"Starting {self._spec.name}."
+            node.emit("job_refused", reason=node.quarantined, summary=node.refusal())
+            return f"{spec.name} starts once the node is released."
+        self._start(spec)
+        return f"Starting {spec.name}."
+
+    async def _begin_later(self) -> None:
+        """For a successor, which does not wait for HPD_COMMAND to be read."""
+        if self._saved.exit_code is None:
+            try:
+                spec = await asyncio.to_thread(self._read_command)
+            except CommandError as error:
+                self._node.emit("local_trouble", "error", summary=f"The job cannot be started. {error}")
+            else:
+                if self._daemon.job is None and self._saved.exit_code is None:
+                    self._begin(spec)
 
     def _start(self, spec: JobSpec) -> None:
         self._held_back = False
         if not self._closing.is_set():
-            self._running = asyncio.create_task(
-                self._supervise(spec, self._node.begin(spec, self._saved.record))
-            )
-            self._running.add_done_callback(lambda task: self._closing.set() if task.exception() else None)
+            self._save(self._saved)
+            self._supervise(spec, self._daemon.begin(spec, self._saved.record))
+            self._say_ready()
 
-    async def _supervise(self, spec: JobSpec, running: Awaitable[Outcome]) -> None:
-        job = self._node.job
+    def _supervise(self, spec: JobSpec, running: Awaitable[Outcome]) -> None:
+        job = self._daemon.job
         assert job is not None
         job.outcome.add_done_callback(lambda _: self._on_change())
-        outcome = await running
-        self._save(replace(self._saved, record=job.report.record), outcome)
-        self._remember(spec, outcome.exit_code, outcome.reason)
-        self._held_back = not outcome.finished and outcome.exit_code == EXIT_QUARANTINED
+        self._stop_signals = signals.handle(self._daemon, spec.launch.stop_signals, self._on_signal)
+
+        async def supervise() -> None:
+            try:
+                outcome = await running
+            except Exception as error:
+                self._node.exit_for_bug("job loop", error)
+                raise
+            self._save_progress(job.report.record, outcome)
+            self._remember(spec, outcome.exit_code, outcome.reason)
+            job_handover(self._node).clear()
+            if not outcome.finished and outcome.exit_code == EXIT_QUARANTINED:
+                self._held_back = True
+
+        self._running = asyncio.create_task(supervise())
 
     def _remember(self, spec: JobSpec, exit_code: int, reason: str) -> None:
-        self._node.status.last = {"job": spec.name, "exit_code": exit_code, "reason": reason}
+        self._state.last_job = {"job": spec.name, "exit_code": exit_code, "reason": reason}
+        self._daemon.status.last = self._state.last_job
+        service_handover(self._keeper).save(self._state)
 
-    def _save(self, saved: state_folder.SavedJob, outcome: Outcome | None = None) -> None:
+    def _save_progress(self, record: JobRecord, outcome: Outcome | None) -> None:
+        assert self._state.job is not None, "`_start` has saved it"
+        saved = replace(self._state.job, record=record)
         if outcome is not None and outcome.finished:
             saved = replace(saved, exit_code=outcome.exit_code, reason=outcome.reason)
-        if saved == self._saved:
-            return
-        self._saved = saved
+        self._save(saved)
 
-        def written(write: asyncio.Future[None]) -> None:
-            if not write.cancelled() and (error := write.exception()) is not None:
-                summary = f"The job's state cannot be saved ({error}). A restarted daemon may run it again."
-                self._node.emit("state_not_saved", "error", summary=summary)
+    def _save(self, saved: SavedJob) -> None:
+        if saved != self._state.job:
+            self._state.job = saved
+            service_handover(self._keeper).save(self._state)
+        if saved != self._written and (self._writing is None or self._writing.done()):
+            self._writing = self._node.spawn("writer of job.json", self._write())
 
-        loop = asyncio.get_running_loop()
-        loop.run_in_executor(
-            self._writer, state_folder.save_job, self._settings.state_dir, saved
-        ).add_done_callback(written)
+    async def _write(self) -> None:
+        """A slow disk holds up no restart."""
+        while (saved := self._state.job) is not None and saved != self._written:
+            self._written = saved
+            try:
+                await asyncio.to_thread(state_folder.save_job, self._settings.state_dir, saved)
+            except OSError as error:
+                summary = f"The job's state cannot be saved ({error}). A restarted service may run it again."
+                self._node.emit("state_not_saved", summary=summary)
 
     def _on_change(self) -> None:
-        node = self._node
-        if (job := node.job) is not None:
+        if (job := self._daemon.job) is not None:
             ended = job.outcome.done() and not job.outcome.cancelled() and job.outcome.exception() is None
-            self._save(
-                replace(self._saved, record=job.report.record), job.outcome.result() if ended else None
-            )
-        elif self._held_back and node.quarantined is None and self._spec is not None:
-            self._start(self._spec)
-        notify.send(f"STATUS={node.status.sentence()}")
+            self._save_progress(job.report.record, job.outcome.result() if ended else None)
+        elif self._held_back and self._node.quarantined is None:
+            self._held_back = False
+            self._node.spawn("start", self._begin_later())
+        self._keeper.tell(messages.Notify(f"STATUS={self._daemon.status.sentence()}"))
 
     def _on_signal(self, number: signal.Signals) -> None:
-        notify.send("STOPPING=1")
+        self._keeper.tell(messages.Notify("STOPPING=1"))
         self._closing.set()
-        if self._node.job is not None:
+        if self._daemon.job is not None:
             reason = f"The daemon on {self._settings.node} was stopped by {number.name}."
-            self._node.job.leave(LeaveRequest(Departure.PAUSE, 128 + number, reason), number)
+            self._daemon.job.leave(LeaveRequest(Departure.PAUSE, 128 + number, reason), number)
 
-    async def _on_start(self, request: control.Request) -> control.Request:
-        node = self._node
-        self._spec = await asyncio.to_thread(self._recheck) if node.job is None else self._spec
-        if node.job is not None:
-            raise CommandError(f"{node.job.spec.name} is already {node.job.state}.")
-        if self._spec is None:
+    async def _on_start(self, request: control.Request) -> control.Reply:
+        daemon = self._daemon
+        spec = await asyncio.to_thread(self._read_command) if daemon.job is None else None
+        if daemon.job is not None:
+            raise CommandError(f"{daemon.job.spec.name} is already {daemon.job.state}.")
+        if spec is None:
             raise CommandError("HPD_COMMAND is not set, so there is no job to start.")
-        if node.quarantined is not None:
-            raise CommandError(node.refusal())
+        if self._node.quarantined is not None:
+            raise CommandError(self._node.refusal())
         if self._saved.exit_code is not None:
-            self._save(state_folder.SavedJob(self._saved.command, JobRecord()))
-        self._start(self._spec)
-        return {"message": f"Starting {self._spec.name}."}
+            self._save(SavedJob(self._digest))
+        self._start(spec)
+        return {"message": f"Starting {spec.name}."}
 
     async def _idle_rounds(self) -> None:
-        node, every = self._node, self._settings.stress_idle_every
+        daemon, every = self._daemon, self._settings.stress_idle_every
         while every:
             await asyncio.sleep(every)
             with contextlib.suppress(OSError):
-                idle = node.job is None and not await node.status.neighbours_busy() and node.job is None
-                if idle and node.quarantined is None:  # a round would block the reset of a GPU
-                    await node.hardware.round()
+                idle = daemon.job is None and not await daemon.status.neighbours_busy() and daemon.job is None
+                if idle and self._node.quarantined is None:  # a round would block the reset of a GPU
+                    await daemon.hardware.round()
+
+    # Reloading: this daemon exits as if it had been killed, and the next one answers the caller.
+
+    async def _on_reload(self, request: control.Request) -> NoReturn:
+        if self._reloading.locked():
+            raise CommandError("Another reload is under way.")
+        async with self._reloading:
+            sources = self._state.sources
+            try:
+                given = request.settings if request.is_from_owner() else {}
+                wanted, from_file = await asyncio.to_thread(sources.reread, given)
+                changes = reload.Changes.between(os.environ, wanted)
+                await reload.check(sources.program, wanted, job_too=bool(changes.next_job))
+            except CommandError as error:
+                self._node.emit("reload_refused", summary=f"The old code and settings stay. {error}")
+                raise type(error)(f"{error} Nothing was reloaded.") from None
+            job = self._daemon.job
+            if self._closing.is_set() or (job is not None and job.state == "stopping"):
+                raise CommandError("The job is stopping. Reload once it has ended.")
+            if job is None:  # nothing runs that would keep them waiting
+                changes.now, changes.next_generation, changes.next_job = (
+                    sorted(changes.now + changes.next_generation + changes.next_job),
+                    [],
+                    [],
+                )
+            await self._daemon.status.hand_over()
+            self._state.reloading = PendingReload(changes, from_file, build())
+            service_handover(self._keeper).save(self._state)
+            self._keeper.hold(_RELOAD_CALLER, os.dup(request.connection.fileno()))
+            self._keeper.tell(
+                messages.Replace([*sources.program, *DAEMON_ARGUMENTS], reload.without_next_start(wanted))
+            )
+            if self._closing.is_set():  # the signal came while we were leaving
+                os.kill(self._keeper.pid, signal.SIGTERM)
+            self._node.events.log.close()
+            os._exit(0)
+
+    def _answer_reload(self) -> None:
+        attached, pending, self._state.reloading = self._keeper.attached, self._state.reloading, None
+        if pending is None:
+            return
+        reply: control.Reply
+        if attached.reload_error is not None or attached.predecessor:
+            how = attached.reload_error or attached.predecessor
+            reply = {"error": f"The new daemon {how}, so the old code and settings are back. See the log."}
+        else:
+            self._state.sources.from_file = pending.from_file
+            code = "the same code" if pending.build == build() else f"{build()}, after {pending.build}"
+            lines = [f"Reloaded, with {code}.", *pending.changes.sentences()]
+            ranks = self._daemon.status.versions()["ranks"]
+            if ranks not in (None, build()):
+                lines.append(f"The ranks keep {ranks} until the next generation.")
+            reply = {"message": "\n".join(lines), "build": build(), "changed": asdict(pending.changes)}
+        service_handover(self._keeper).save(self._state)
+        if (caller := self._keeper.held.get(_RELOAD_CALLER)) is not None:
+            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(caller)) as connection:
+                connection.send(control.line_of(reply), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+            self._keeper.release(_RELOAD_CALLER)

@@ -4,28 +4,33 @@ import asyncio
 import signal
 from collections.abc import Callable, Iterable
 
-from .node import Node
+from .daemon import Daemon
 
 
-def handle(node: Node, stop_signals: Iterable[str], on_stop: Callable[[signal.Signals], None]) -> None:
+def handle(
+    daemon: Daemon, stop_signals: Iterable[str], on_stop: Callable[[signal.Signals], None]
+) -> set[signal.Signals]:
+    """Returns those that stop it."""
     loop = asyncio.get_running_loop()
     interrupted = False
 
     def stop(number: signal.Signals) -> None:
         nonlocal interrupted
-        if node.job is not None and node.job.ranks is not None:
-            node.job.ranks.excuse(number)
+        if daemon.job is not None and daemon.job.ranks is not None:
+            daemon.job.ranks.excuse(number)
             if interrupted and number == signal.SIGINT:  # a second Ctrl-C
-                node.job.ranks.kill()
+                daemon.job.ranks.kill()
         interrupted |= number == signal.SIGINT
         on_stop(number)
 
     def forward(number: signal.Signals) -> None:
-        if node.job is not None and node.job.ranks is not None:
-            node.job.ranks.forward(number)
+        if daemon.job is not None and daemon.job.ranks is not None:
+            daemon.job.ranks.forward(number)
 
     for number in (signal.SIGUSR1, signal.SIGUSR2):
         loop.add_signal_handler(number, forward, number)
-    for number in {signal.SIGTERM, signal.SIGINT, *(signal.Signals[name] for name in stop_signals)}:
+    stopping = {signal.SIGTERM, signal.SIGINT, *(signal.Signals[name] for name in stop_signals)}
+    for number in stopping:
         if not (number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN):  # under nohup
             loop.add_signal_handler(number, stop, number)
+    return stopping

@@ -1,6 +1,7 @@
 """What a node keeps in its state folder: its quarantine, and how far `serve` got with its job."""
 
 import contextlib
+import errno
 import fcntl
 import json
 import os
@@ -33,12 +34,14 @@ def known_folders(settings: Settings) -> list[Path]:
 
 
 def prepare(folder: Path) -> None:
-    try:
-        (folder / "daemons").mkdir(parents=True, exist_ok=True)
-        if not os.access(folder / "daemons", os.W_OK):
-            raise PermissionError(0, "Permission denied")
-    except OSError as error:
-        raise UsageError(f"HPD_STATE_DIR={folder} cannot be written: {error.strerror}.") from None
+    (daemons := folder / "daemons").mkdir(parents=True, exist_ok=True)
+    if not os.access(daemons, os.W_OK):
+        number = errno.EROFS if os.statvfs(daemons).f_flag & os.ST_RDONLY else errno.EACCES
+        raise OSError(number, os.strerror(number))
+
+
+def unwritable(folder: Path, error: OSError) -> UsageError:
+    return UsageError(f"HPD_STATE_DIR={folder} cannot be written: {error.strerror}.")
 
 
 def lock(path: Path) -> int | None:

@@ -5,26 +5,32 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from .. import __version__
+from ..build import build
 from ..protocol import rank as shared
-from . import control, state_folder
+from . import control
+from .job import Job
+from .node import Node
 
 if TYPE_CHECKING:
     from ..telemetry.publisher import Publisher
-    from .node import Node
 
 NEIGHBOURS_EVERY_S = 10.0
+NEIGHBOURS_TIMEOUT_S = 2.0
 
 
 class Status:
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, job: Callable[[], Job | None]) -> None:
         self.socket: Path | None = None
         #: How the last job of a `serve` ended.
         self.last: dict[str, Any] | None = None
         self._node = node
+        self._job = job
+        self._publishing = contextlib.AsyncExitStack()
         self._publisher: Publisher | None = None
         self._neighbours: list[dict[str, Any]] = []
         self._published: dict[str, Any] | None = None
@@ -32,19 +38,29 @@ class Status:
         self._nudge = False
 
     def brief(self) -> dict[str, Any]:
-        job = self._node.job
+        job = self._job()
         if job is None:
             return {
                 "state": "quarantined" if self._node.quarantined else "idle",
                 "job": None,
                 "generation": None,
             }
-        return {"state": job.state, "job": job.spec.name, "generation": max(job.report.record.generation, 0)}
+        return {"state": job.state, "job": job.spec.name, "generation": job.generation_number}
+
+    def versions(self) -> dict[str, str | None]:
+        server = (job := self._job()) and job.launcher.server
+        return {
+            "daemon": build(),
+            "keeper": self._node.keeper.build,
+            "ranks": server.process.build if server else None,
+        }
 
     def full(self) -> dict[str, Any]:
-        node, job = self._node, self._node.job
+        node, job = self._node, self._job()
         status = {"node": node.settings.node, "pid": os.getpid(), "mode": node.mode, **self.brief()}
         status |= {"quarantine": node.quarantined, "last_job": self.last}
+        status |= {"version": __version__, "versions": self.versions()}
+        status["keeper_pid"] = node.keeper.pid if node.keeper.build else None
         status["broker_problem"] = self._publisher and self._publisher.problem
         if job is not None:
             status["restarts_used"] = job.report.record.restarts_used
@@ -60,7 +76,7 @@ class Status:
 
     def sentence(self) -> str:
         node, brief = self._node, self.brief()
-        if node.job is not None:
+        if self._job() is not None:
             text = f"{brief['job']}: {brief['state']}, generation {brief['generation']}."
         elif node.quarantined is not None:
             text = f"Quarantined: {node.quarantined}"
@@ -93,25 +109,37 @@ class Status:
 
                 publisher = Publisher(node.settings, self._for_mqtt, self._notice, node.events.journal)
                 node.events.publisher = publisher
-                self._publisher = await stack.enter_async_context(publisher)
+                self._publisher = await self._publishing.enter_async_context(publisher)
+                stack.push_async_callback(self._publishing.aclose)
                 node.on_change.append(self._publish_if_changed)
-            stack.callback(asyncio.create_task(self._watch_neighbours()).cancel)
+            stack.callback(node.spawn("watch on other daemons", self._watch_neighbours()).cancel)
             stack.push_async_callback(self._ask_neighbours, "nudge")
             self.nudge_neighbours()
             yield
+
+    async def hand_over(self) -> None:
+        """Another daemon follows at once, so the node is not to look offline."""
+        if self._publisher is not None:
+            self._publisher.leave_online = True
+            await self._publishing.aclose()
 
     def _notice(self, event: str, level: str, fields: dict[str, Any]) -> None:
         self._node.emit(event, level, **fields)
         self._node.changed()
 
     def _for_mqtt(self) -> dict[str, Any]:
-        own = [self.brief() | {"pid": os.getpid()}] if self._node.job else []
+        own = [self.brief() | {"pid": os.getpid()}] if self._job() else []
         jobs = [
             {key: job.get(key) for key in ("job", "state", "generation", "pid")}
             for job in own + self._neighbours
         ]
         head = {key: jobs[0][key] for key in ("state", "job", "generation")} if jobs else self.brief()
-        return head | {"jobs": jobs, "quarantine": self._node.quarantined}
+        return head | {
+            "jobs": jobs,
+            "quarantine": self._node.quarantined,
+            "version": __version__,
+            "versions": self.versions(),
+        }
 
     def _publish_if_changed(self) -> None:
         if self._publisher is not None and (status := self._for_mqtt()) != self._published:
@@ -119,9 +147,12 @@ class Status:
             self._publisher.status_changed()
 
     async def _ask_neighbours(self, command: str) -> None:
-        paths = await asyncio.to_thread(control.sockets, self._node.settings.state_dir)
+        paths = []
+        with contextlib.suppress(OSError):
+            async with asyncio.timeout(NEIGHBOURS_TIMEOUT_S):
+                paths = await asyncio.to_thread(control.sockets, self._node.settings.state_dir)
         asked = (
-            control.ask(path, {"command": command}, timeout=0.5) for path in paths if path != self.socket
+            control.ask(path, control.Request(command), timeout=0.5) for path in paths if path != self.socket
         )
         replies = await asyncio.gather(*asked, return_exceptions=True)
         self._neighbours = [reply for reply in replies if isinstance(reply, dict) and reply.get("job")]
@@ -138,5 +169,4 @@ class Status:
                     await self._ask_neighbours("nudge" if nudge else "status")
                     self._publish_if_changed()
             # The system daemon cannot reach a user's run to tell it of a quarantine.
-            if await asyncio.to_thread(state_folder.known_quarantine, node.settings):
-                node.reread_quarantine()
+            await node.reread_quarantine()

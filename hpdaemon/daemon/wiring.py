@@ -4,18 +4,19 @@ import asyncio
 
 from .job import Job
 from .lead_runner import LeadRunner
-from .watchers.base import Watcher
+from .watchers.base import JobView, Watcher
 from .watchers.exit_barrier import ExitBarrier
 from .watchers.hangs import Hangs
-from .watchers.incident_files import Evidence
+from .watchers.incident_files import IncidentFiles
 from .watchers.losses import Losses
-from .watchers.snapshot_memory import Snapshots
+from .watchers.snapshot_memory import SnapshotMemory
 from .watchers.stragglers import Stragglers
 from .watchers.verdicts import Verdicts
 
 
-def watchers_for(job: Job) -> list[Watcher]:
-    watchers: list[Watcher] = [Verdicts(job), Snapshots(job), Hangs(job), Losses(job), Evidence(job)]
+def watchers_for(job: JobView) -> list[Watcher]:
+    # Corrupt snapshots are marked before a verdict ends the generation.
+    watchers = [SnapshotMemory(job), Verdicts(job), Hangs(job), Losses(job), IncidentFiles(job)]
     if job.spec.rendezvous.backend != "alone":
         watchers.append(ExitBarrier(job))
     if job.node.settings.stragglers:
@@ -45,9 +46,9 @@ async def find_lead(job: Job) -> None:
         summary = (
             "HPD_CLUSTER_SECRET is not set, so whoever reaches the lead's port can join or stop the job."
         )
-        job.emit("link_unauthenticated", "warning", summary=summary)
+        job.emit("link_unauthenticated", summary=summary)
     if rendezvous.backend == "etcd":
-        from .elastic import find_lead as find_lead
+        from .elastic import find_lead as find
     else:
-        from .fixed_lead import find_lead as find_lead
-    await find_lead(job)
+        from .fixed_lead import find_lead as find
+    await find(job)

@@ -17,7 +17,7 @@ from ..daemon import state_folder
 from ..errors import CommandError
 from ..protocol.events import shorten
 from ..settings import Settings
-from ..telemetry.mqtt import DetachedExecutor
+from ..threads import DetachedExecutor
 from . import broker, checks, folders, plan
 from .jobs import Run, Runner
 from .masking import masker

@@ -1,29 +1,48 @@
-"""Turn a fork of the parent into a rank."""
+"""Turn a fork of the server into a rank."""
 
 import contextlib
+import errno
 import importlib
 import os
 import signal
 import sys
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from .. import bootstrap, runtime
 from ..protocol import rank as shared
+from ..protocol.forkserver import PIPE, Fork
 from ..rank import script, startup
 from .hidden_imports import HiddenImports
 from .preload import Preload, reseed
 
 
-def redirect(order: dict[str, Any], pipes: list[int]) -> None:
-    """Point stdout and stderr where the order says: a file, one of the daemon's pipes, or where they are."""
-    if order["folder"]:
-        os.makedirs(order["folder"], exist_ok=True)
-    for stream, target in zip((1, 2), order["outputs"], strict=True):
-        if target is not None:
-            flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-            descriptor = pipes.pop(0) if target == shared.PIPE else os.open(target, flags, 0o666)
+def redirect(request: Fork, pipes: list[int], environment: dict[str, str]) -> None:
+    """Point stdout and stderr where the request says. A log folder that cannot be written stops no rank."""
+    try:
+        _make_log_folder(request.log_folder)
+        files = [_open(target) for target in request.outputs]
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            shared.open_page(request.page_path)[shared.LOG_ERRNO] = error.errno or errno.EIO
+        environment["TORCHELASTIC_ERROR_FILE"] = ""  # `@record` would raise over the script's own error
+        files = [_open(target) if target == os.devnull else None for target in request.outputs]
+    for stream, target, file in zip((1, 2), request.outputs, files, strict=True):
+        if (descriptor := pipes.pop(0) if target == PIPE else file) is not None:
             os.dup2(descriptor, stream)
             os.close(descriptor)
+
+
+def _make_log_folder(folder: str | None) -> None:
+    if folder is not None:
+        os.makedirs(folder, exist_ok=True)
+        space = os.statvfs(folder)
+        if space.f_blocks and not space.f_bavail:  # the script's first `print` would raise
+            raise OSError(errno.ENOSPC, "")
+
+
+def _open(target: str | None) -> int | None:
+    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+    return None if target is None or target == PIPE else os.open(target, flags, 0o666)
 
 
 def bind(cpus: list[int] | None) -> None:
@@ -53,7 +72,7 @@ def start_cold(argv: list[str], environment: dict[str, str], *, python: bool) ->
 
 
 def start_warm(argv: list[str], environment: dict[str, str], preload: Preload, hidden: HiddenImports) -> None:
-    for name in preload.exported.keys() - environment.keys():
+    for name in os.environ.keys() - environment.keys():
         del os.environ[name]
     os.environ.update({k: v for k, v in environment.items() if os.environ.get(k) != v})
     reseed()

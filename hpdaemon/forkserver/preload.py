@@ -1,4 +1,4 @@
-"""Import torch in the warm parent, and find out whether forking it would be safe."""
+"""Import torch in the fork server, and find out whether forking it would be safe."""
 
 import atexit
 import contextlib
@@ -8,7 +8,8 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 from ..compat import dynamo
@@ -24,15 +25,16 @@ class UnsafeToFork(Exception):
 
 
 class Preload:
-    def __init__(self, listed: Sequence[str]) -> None:
+    def __init__(self, listed: Sequence[str], on_import: Callable[[str], None]) -> None:
+        """`on_import` is called, with the package that is being preloaded, for each module that it loads."""
         self.listed = tuple(listed)
         self.environment = dict(os.environ)
         descriptors = _descriptors()
         with _watch_environment() as self._read_by_torch:
-            _import("torch")
+            _import("torch", on_import)
         with _watch_environment() as self.read_by_others:
             for name in (*dynamo.lazy_imports(), *listed):
-                _import(name)
+                _import(name, on_import)
         #: What the imports put into the environment.
         self.exported = {k: v for k, v in os.environ.items() if self.environment.get(k) != v}
         _check_inert(descriptors)
@@ -61,11 +63,15 @@ def reseed() -> None:
         sys.modules["multiprocessing"].current_process().authkey = os.urandom(32)
 
 
-def _import(name: str) -> None:
+def _import(name: str, on_import: Callable[[str], None]) -> None:
+    finder: Any = SimpleNamespace(find_spec=lambda *_, **__: on_import(name))
+    sys.meta_path.insert(0, finder)
     try:
         importlib.import_module(name)
     except (Exception, SystemExit) as error:
         raise UnsafeToFork(f"importing {name} failed with {type(error).__name__}: {error}") from None
+    finally:
+        sys.meta_path.remove(finder)
 
 
 @contextlib.contextmanager

@@ -1,11 +1,10 @@
-"""The parent of a node's ranks. It forks them, reaps them and whatever they leave, and outlives none of it.
+"""The parent of a node's ranks. It forks them, and reaps them and whatever they leave.
 
-It takes orders from the daemon over a socket. If the socket closes, the daemon is dead: the parent ends
-every descendant, frees the job's shared memory, and exits.
+If its socket closes, neither a daemon nor a keeper is left. It then ends every descendant, frees the job's
+shared memory, and exits.
 """
 
 import contextlib
-import json
 import os
 import resource
 import select
@@ -15,10 +14,11 @@ import socket
 import sys
 import time
 import warnings
-from typing import Any
+from typing import Any, NoReturn
 
 from .. import processes
-from ..protocol import rank as shared
+from ..protocol import packets
+from ..protocol.forkserver import REQUESTS, Check, Forget, Fork, ServerSetup, ServerState, Sweep
 from ..rank import script
 from . import early_settings, fork
 from .hidden_imports import HiddenImports
@@ -28,158 +28,176 @@ from .preload import Preload, UnsafeToFork
 _OUTLIVED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _CAUGHT = (*_OUTLIVED, signal.SIGCHLD)
 
-Message = dict[str, Any]
+SAY_IMPORTING_EVERY_S = 0.5
 
 
-class _Parent:
-    def __init__(self, link: socket.socket, setup: Message, preload: Preload | None) -> None:
+class _Server:
+    def __init__(
+        self, link: socket.socket, setup: ServerSetup, argv: list[str], preload: Preload | None
+    ) -> None:
         self._link = link
         self._setup = setup
+        self._argv = argv
         self._preload = preload
-        self._ranks: set[int] = set()
+        self._state = ServerState({}, {})
+        self._unsent = True  # while no daemon reads, only the newest state waits
+        self._scratch = {setup.scratch}
         self._sweep: int | None = None  # the signal for what the ranks left behind
         self._swept: set[int] = set()
         self._wakeup, self._wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(self._wakeup_writer, warn_on_full_buffer=False)
         self._handlers = {number: signal.signal(number, lambda *_: None) for number in _CAUGHT}
 
-    def serve(self) -> tuple[Message, list[int]]:
-        """Returns only in a new rank, with its order and its pipes."""
+    def serve(self) -> tuple[Fork, list[int]]:
+        """Returns only in a new rank, with its request and its pipes."""
         poller = select.poll()
-        for descriptor in (self._link.fileno(), self._wakeup):
-            poller.register(descriptor, select.POLLIN)
+        poller.register(self._wakeup, select.POLLIN)
         while True:
+            if self._unsent:
+                self._unsent = not _send(self._link, self._state._replace(sweeping=bool(self._sweep)))
+            poller.register(self._link, select.POLLIN | (select.POLLOUT if self._unsent else 0))
             # While sweeping, keep looking: a dying process may fork, and tells only its own parent.
-            ready = dict(poller.poll(self._sweep and 50))
+            poller.poll(self._sweep and 50)
             with contextlib.suppress(BlockingIOError):
                 os.read(self._wakeup, 4096)
-            if self._link.fileno() in ready:
-                order, pipes = _receive(self._link)
-                if order is None:
-                    self._abandon()
-                elif order["do"] != "fork":
-                    self._obey(order)
-                elif self._fork(pipes):
-                    return order, pipes
+            try:
+                request, pipes = packets.receive(self._link, REQUESTS)
+            except BlockingIOError:
+                request = None
+            except EOFError:
+                self._end_everything()
+            if isinstance(request, Fork) and self._fork(request, pipes):
+                return request, pipes
+            if request is not None:
+                self._obey(request)
             self._reap()
 
-    def _obey(self, order: Message) -> None:
-        if order["do"] == "check":
-            stale = self._preload and self._preload.changed_file()
-            _send(self._link, stale=stale, cold=None if stale else self._why_cold(order["variables"]))
-        elif order["do"] == "signal":
-            pids = self._ranks.intersection(order["pids"])
-            if order["alone"]:
-                processes.send(pids, order["signal"])
-            else:  # a rank that was forked this instant has no group of its own yet
-                _stop([-pid if os.getpgid(pid) == pid else pid for pid in pids], order["signal"])
-        elif order["do"] == "sweep" or (order["do"] == "hurry" and self._sweep):
-            self._sweep = order.get("signal", signal.SIGKILL)
-            self._swept.clear()
+    def _obey(self, request: Any) -> None:
+        match request:
+            case Check(variables) if self._preload is not None:
+                stale = self._preload.changed_file()
+                self._update(stale=stale, cold=None if stale else self._why_cold(self._preload, variables))
+            case Sweep(number):
+                self._sweep = number
+                self._swept.clear()
+            case Forget():
+                self._update(pids={}, exits={})
+        self._update(answered=request.serial)
 
-    def _why_cold(self, variables: list[str]) -> str | None:
-        if self._preload is None:
-            return None
-        if read := [name for name in variables if name in self._preload.read_by_others]:
+    def _update(self, **changes: Any) -> None:
+        self._state, self._unsent = self._state._replace(**changes), True
+
+    def _why_cold(self, preload: Preload, variables: list[str]) -> str | None:
+        if read := [name for name in variables if name in preload.read_by_others]:
             return f"a preloaded module reads {read[0]} as it is imported, and each rank has its own"
-        return early_settings.find(self._setup["argv"], self._preload)
+        return early_settings.find(self._argv, preload)
 
-    def _fork(self, pipes: list[int]) -> bool:
-        parent = os.getpid()
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _CAUGHT)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)
-            pid = os.fork()
-        if pid == 0:
-            os.setsid()
-            processes.die_with(parent)
-            signal.set_wakeup_fd(-1)  # from Python 3.12 on, asyncio's at-fork hook may have done so
-            os.close(self._wakeup_writer)
-            os.close(self._wakeup)
-            self._link.close()
-            for descriptor in self._setup["held"]:
-                os.close(descriptor)
-            for number, handler in self._handlers.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+    def _fork(self, request: Fork, pipes: list[int]) -> bool:
+        """True in the new rank."""
+        self._update(fork_errno=0)
+        self._scratch.add(os.path.dirname(request.page_path))
+        server, mask = os.getpid(), signal.pthread_sigmask(signal.SIG_BLOCK, _CAUGHT)
+        try:
+            if request.page_path not in self._state.pids:
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore", DeprecationWarning)
+                    self._state.pids[request.page_path] = os.fork()
+        except OSError as error:
+            self._update(fork_errno=error.errno)
+        if is_rank := os.getpid() != server:
+            self._become_rank(server)
         else:
-            self._ranks.add(pid)
             for descriptor in pipes:
                 os.close(descriptor)
-            _send(self._link, forked=pid)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        return pid == 0
+        return is_rank
+
+    def _become_rank(self, server: int) -> None:
+        os.setsid()
+        processes.die_with(server)
+        signal.set_wakeup_fd(-1)  # from Python 3.12 on, asyncio's at-fork hook may have done so
+        self._link.close()
+        for descriptor in (self._wakeup_writer, self._wakeup, *self._setup.locks):
+            os.close(descriptor)
+        for number, handler in self._handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _reap(self) -> None:
+        state = self._state
         try:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if ended[0] in self._ranks:
-                    self._ranks.remove(ended[0])
-                    code = os.waitstatus_to_exitcode(ended[1])
-                    _send(self._link, exited=ended[0], code=code, at=time.monotonic())
+                for page, pid in state.pids.items():
+                    if pid == ended[0] and page not in state.exits:
+                        state.exits[page] = os.waitstatus_to_exitcode(ended[1]), time.monotonic()
+                        self._unsent = True
         except ChildProcessError:
             if self._sweep:
-                self._sweep = None
-                _send(self._link, empty=True)
+                self._sweep, self._unsent = None, True
         if self._sweep:
             fresh = set(processes.descendants(os.getpid())) - self._swept
-            _stop(list(fresh), self._sweep)
+            processes.stop(fresh, self._sweep)
             self._swept |= fresh
 
-    def _abandon(self) -> None:
-        for number, timeout_s in ((signal.SIGTERM, self._setup["grace"]), (signal.SIGKILL, 60)):
+    def _end_everything(self) -> NoReturn:
+        for number, timeout_s in ((signal.SIGTERM, self._setup.grace_s), (signal.SIGKILL, 60)):
             self._sweep, deadline = number, time.monotonic() + timeout_s
             self._swept.clear()
             while self._sweep and time.monotonic() < deadline:
                 self._reap()
                 time.sleep(0.02)
-        shutil.rmtree(self._setup["scratch"], ignore_errors=True)
+        for folder in self._scratch:
+            shutil.rmtree(folder, ignore_errors=True)
         with contextlib.suppress(OSError):  # LLVM's OpenMP, in conda's torch, removes it only at a slow exit
             os.unlink(f"/dev/shm/__KMP_REGISTERED_LIB_{os.getpid()}_{os.getuid()}")
         os._exit(0)
 
 
-def _stop(targets: list[int], number: int) -> None:
-    processes.send(targets, number)
-    processes.send(targets, signal.SIGCONT)  # a stopped process takes no other signal
-
-
-def _send(link: socket.socket, **message: object) -> None:
-    with contextlib.suppress(OSError):  # `serve` sees the daemon's end
-        link.send(json.dumps(message).encode(), socket.MSG_NOSIGNAL)
-
-
-def _receive(link: socket.socket) -> tuple[Message | None, list[int]]:
+def _send(link: socket.socket, state: ServerState) -> bool:
     try:
-        data, descriptors, _, _ = socket.recv_fds(link, shared.MAX_ORDER_BYTES, 2)
-    except ConnectionError:
-        return None, []
-    return json.loads(data) if data else None, descriptors
+        packets.send(link, state)
+    except OSError:
+        return False
+    return True
+
+
+def _import(link: socket.socket, modules: list[str]) -> Preload:
+    """The daemon hears of each package, and that modules keep being loaded."""
+    said = "", 0.0
+
+    def say_importing(name: str) -> None:
+        nonlocal said
+        if name != said[0] or time.monotonic() - said[1] >= SAY_IMPORTING_EVERY_S:
+            said = name, time.monotonic()
+            _send(link, ServerState({}, {}, importing=name))
+
+    try:
+        return Preload(modules, say_importing)
+    except UnsafeToFork as unsafe:
+        _send(link, ServerState({}, {}, unsafe=str(unsafe)[:2000]))
+        os._exit(0)
 
 
 def main() -> None:
-    """Arguments: the socket's descriptor, the setup, and the script's words, which `ps` then shows."""
-    link = socket.socket(fileno=int(sys.argv[1]))
-    setup = json.loads(sys.argv[2]) | {"argv": sys.argv[3:]}
-    environment = dict(os.environ)
+    """Arguments: the socket's descriptor, and the script's own, which `ps` then shows."""
+    link, argv = socket.socket(fileno=int(sys.argv[1])), sys.argv[2:]
+    link.set_inheritable(False)
+    setup: ServerSetup = packets.receive(link, [ServerSetup])[0]
+    link.setblocking(False)
+    # Each request brings the settings of its own time.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("HPD_")}
     processes.adopt_orphans()
     with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, setup["file_limit"])
+        resource.setrlimit(resource.RLIMIT_NOFILE, setup.file_limit)
     preload = hidden = None
-    if setup["preload"] is not None:
-        script.prepare_path(setup["argv"])
-        try:
-            preload = Preload(setup["preload"])
-        except UnsafeToFork as unsafe:
-            _send(link, unsafe=str(unsafe)[:2000])
-            os._exit(0)
+    if setup.preload is not None:
+        script.prepare_path(argv)
+        preload = _import(link, setup.preload)
         hidden = HiddenImports(preload)
-    parent = _Parent(link, setup, preload)
-    _send(link, unsafe=None)
 
-    order, pipes = parent.serve()
-    fork.redirect(order, pipes)
-    fork.bind(order["cpus"])
-    environment |= order["environment"]
-    if preload is None or hidden is None or order["cold"]:
-        fork.start_cold(order["argv"], environment, python=setup["python"])
-    fork.start_warm(order["argv"], environment, preload, hidden)
+    request, pipes = _Server(link, setup, argv, preload).serve()
+    environment |= request.environment
+    fork.redirect(request, pipes, environment)
+    fork.bind(request.cpus)
+    if preload is None or hidden is None or request.cold:
+        fork.start_cold(request.argv, environment, python=setup.python)
+    fork.start_warm(request.argv, environment, preload, hidden)

@@ -1,14 +1,26 @@
-"""What a daemon asks of its keeper. Under `run` the daemon is its own."""
+"""What a daemon asks of its keeper. Under `run` the daemon is its own; under `serve`, see `client`."""
 
 import os
+import resource
 
 from .. import processes
+from ..protocol.keeper import Relay
+from .relays import Relays
+
+# As this process was started with: a daemon raises its own, and ranks get this one.
+_FILE_LIMIT = resource.getrlimit(resource.RLIMIT_NOFILE)
 
 
 class Keeper:
+    #: Of the keeper's process. None if that is this one, and nothing outlives it.
+    build: str | None = None
+
     def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.file_limit = _FILE_LIMIT
         #: By name. A daemon that attaches finds here all that the daemons before it have left.
         self.held: dict[str, int] = {}
+        self._relays = Relays()
 
     def hold(self, name: str, descriptor: int) -> None:
         """Take over the descriptor, and keep it open until `release`. One of the same name is closed."""
@@ -17,15 +29,30 @@ class Keeper:
         self.held[name] = descriptor
 
     def release(self, name: str) -> None:
-        if name in self.held:
-            os.close(self.held.pop(name))
+        """Any thread may call it."""
+        if (descriptor := self.held.pop(name, None)) is not None:
+            os.close(descriptor)
+
+    def names(self, prefix: str) -> list[str]:
+        return [name for name in list(self.held) if name.startswith(prefix)]
 
     def path(self, name: str) -> str:
         """Where other processes of this user can open it, also while no daemon runs."""
-        return f"/proc/{os.getpid()}/fd/{self.held[name]}"
+        return f"/proc/{self.pid}/fd/{self.held[name]}"
 
     def memory_file(self, name: str) -> int:
         """The file in memory of this name, which is made empty if there is none."""
         if name not in self.held:
             self.hold(name, processes.memory_file(f"hpdaemon-{name}"))
         return self.held[name]
+
+    def relay(self, relay: Relay, pipe: int | None = None) -> None:
+        """Take over the pipe's reading end, or follow the relay's file."""
+        self._relays.start(relay, pipe)
+
+    def end_relays(self) -> None:
+        self._relays.end_files()
+
+    def flush(self) -> None:
+        """Before this process exits. It blocks while the ranks' last output is written."""
+        self._relays.flush()

@@ -3,17 +3,18 @@
 import re
 from collections.abc import Collection, Mapping
 
+from ..protocol import systemd
 from ..protocol.rank import GENERATION_VARIABLE
 from .spec import LaunchSpec, Placement
 
-# systemd's words to the daemon. A rank that inherited them could feed the watchdog or read our credentials.
-_DAEMON_ONLY = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID", "CREDENTIALS_DIRECTORY", "HPD_COMMAND")
+# A rank that inherited these could feed the watchdog or read our credentials.
+_DAEMON_ONLY = (*systemd.VARIABLES, "CREDENTIALS_DIRECTORY", "HPD_COMMAND")
 
 
 def job_environment(
     spec: LaunchSpec, inherited: Mapping[str, str], secrets: Collection[str]
 ) -> dict[str, str]:
-    """What is the same for all ranks and generations, and so is there when the warm parent imports torch."""
+    """What is the same for all ranks and generations, and so is there when the fork server imports torch."""
     environment = {k: v for k, v in inherited.items() if k not in _DAEMON_ONLY and k not in secrets}
     environment.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
     if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in environment:  # the older name, which the newer would override

@@ -30,14 +30,15 @@ class Receiver(Protocol):
 
 
 class EventFile:
-    def __init__(self, keeper: Keeper, page_path: str, receiver: Receiver) -> None:
+    def __init__(self, keeper: Keeper, page_path: str, page: memoryview, receiver: Receiver) -> None:
         name = PREFIX + os.path.basename(page_path)
         self.link = page_path + shared.EVENTS_SUFFIX
         self._receiver = receiver
-        self._page = shared.open_page(page_path)
+        self._page = page
+        in_use = name in keeper.held
         self._file = keeper.memory_file(name)
         fcntl.fcntl(self._file, fcntl.F_SETFL, os.O_APPEND)
-        with contextlib.suppress(FileExistsError):
+        with contextlib.suppress(OSError if in_use else FileExistsError):  # a running rank has it open
             os.symlink(keeper.path(name), self.link)
         self.position = receiver.stored_position()
         self._page[shared.EVENTS_READ] = self.position.lines

@@ -6,10 +6,10 @@ Their lines are copied into that file. What is still in a socket when the daemon
 import asyncio
 import contextlib
 import json
-import os
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from ..protocol.events import MAX_EVENT_BYTES
 
@@ -32,18 +32,14 @@ class EventSocket:
         self._room = room
         self._append = append
         self._connections: list[_Connection] = []
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(path)  # an earlier daemon's
-        self._listener = socket.socket(socket.AF_UNIX)
-        try:
-            self._listener.bind(path)
-        except OSError:
-            self._listener.close()
-            raise
-        self._listener.listen(1024)
-        self._listener.setblocking(False)
         self._loop = asyncio.get_running_loop()
-        self._loop.add_reader(self._listener, self.accept)
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.setblocking(False)
+        with contextlib.suppress(OSError):  # the folder is gone or read-only; those processes log to stderr
+            Path(path).unlink(missing_ok=True)  # an earlier daemon's
+            self._listener.bind(path)
+            self._listener.listen(1024)
+            self._loop.add_reader(self._listener, self.accept)
 
     def accept(self) -> None:
         with contextlib.suppress(OSError):

@@ -32,9 +32,9 @@ class Inbox:
         self._timer: asyncio.TimerHandle | None = None
         self._polls = 0
 
-    def open(self, page_path: str, receiver: Receiver) -> None:
-        """Read a rank's events from where the last daemon stopped. The page must exist. May raise OSError."""
-        self._files[os.path.basename(page_path)] = EventFile(self._keeper, page_path, receiver)
+    def open(self, page_path: str, page: memoryview, receiver: Receiver) -> None:
+        """Read a rank's events from where the last daemon stopped. May raise OSError."""
+        self._files[os.path.basename(page_path)] = EventFile(self._keeper, page_path, page, receiver)
         if self._timer is None:
             self._schedule_poll()
 
@@ -75,14 +75,8 @@ class Inbox:
                 pass
             file.report_drops()
         self._stop_reading()
-        for name in [name for name in self._keeper.held if name.startswith(PREFIX)]:
+        for name in self._keeper.names(PREFIX):
             self._keeper.release(name)
-
-    def detach(self) -> None:
-        """Stop reading, and leave the files to the next daemon."""
-        self._read_socket()
-        self._stop_reading()
-        self._socket.close()
 
     def close(self) -> None:
         self.end_generation()

@@ -1,130 +1,105 @@
-"""Where the ranks' stdout and stderr go, and torchrun's layout of log files."""
+"""Where the ranks' stdout and stderr go, and torchrun's layout of log files. The keeper does the copying."""
 
-import asyncio
 import contextlib
 import os
 import re
-import secrets
 import socket
 import tempfile
-from collections.abc import Callable
 from dataclasses import dataclass
 from string import Template
-from typing import Protocol
+from typing import Any
 
-from ..protocol.rank import PIPE
-from .lines import PipeReader, Tail
+from ..keeper.interface import Keeper
+from ..protocol.forkserver import PIPE
+from ..protocol.keeper import Relay
 from .spec import LaunchSpec, Placement, Streams
 
-_FILES = {Streams.OUT: "stdout.log", Streams.ERR: "stderr.log"}
+_NAMES = {Streams.OUT: "stdout", Streams.ERR: "stderr"}
 
 
-class Console(Protocol):
-    #: Whether every line gets its node, rank and generation. If not, ranks write to the daemon's own streams.
-    tagged: bool
+@dataclass(frozen=True)
+class Console:
+    """How the ranks' lines appear on the daemon's own stdout and stderr."""
 
-    def congested(self, stream: Streams) -> bool: ...
-
-    def show(
-        self, stream: Streams, lines: list[bytes], *, header: str, rank: int, generation: int, important: bool
-    ) -> None: ...
+    job: str
+    node: str
+    tagged: bool  # each gets its node, rank and generation. If not, ranks write there themselves
+    json: bool
 
 
 @dataclass
 class Route:
-    """One rank's outputs, for the order that forks it."""
+    """One rank's outputs, for the request that forks it."""
 
-    folder: str | None
     targets: list[str | None]
-    pipes: list[int]
+    pipes: list[int]  # writing ends, which the caller closes
+
+
+def new_run_folder(spec: LaunchSpec) -> str | None:
+    """The name of a run's log folder. Raises OSError if it is to be a temporary one, and none can be made."""
+    if spec.output.log_dir == os.devnull:
+        return None
+    root = spec.output.log_dir or tempfile.mkdtemp(prefix="torchelastic_")
+    name = re.sub(r"[/\0]", "_", spec.run_id)[:100]
+    return os.path.abspath(os.path.join(root, f"{name}_{os.urandom(4).hex()}"))
 
 
 class Output:
-    def __init__(self, spec: LaunchSpec, console: Console) -> None:
+    def __init__(self, spec: LaunchSpec, console: Console, keeper: Keeper, run_folder: str | None) -> None:
+        self.run_folder = run_folder
         self._spec = spec
         self._console = console
-        self._pipes: list[PipeReader] = []
-        self._tails: list[Tail] = []
-        self._finishing: set[asyncio.Task[None]] = set()
-        self._run_folder: str | None = None
-        if spec.output.log_dir != os.devnull:
-            suffix = secrets.token_hex(4)
-            root = spec.output.log_dir or os.path.join(tempfile.gettempdir(), f"torchelastic_{suffix}")
-            name = re.sub(r"[/\0]", "_", spec.run_id)[:100]
-            self._run_folder = os.path.abspath(os.path.join(root, f"{name}_{suffix}"))
-            if spec.output.log_dir is None:
-                os.mkdir(root, 0o700)
+        self._keeper = keeper
 
-    def folder(self, generation: int) -> str | None:
-        """The generation's log folder. Whoever writes there first makes it: it may be on a slow disk."""
-        return self._run_folder and os.path.join(self._run_folder, f"attempt_{generation}")
+    def folder(self, generation: int, local_rank: int | None = None) -> str | None:
+        """A generation's log folder, or a rank's. The first to write makes it: the disk may be slow."""
+        attempt = self.run_folder and os.path.join(self.run_folder, f"attempt_{generation}")
+        return attempt if attempt is None or local_rank is None else os.path.join(attempt, str(local_rank))
 
     def route(self, place: Placement, local_rank: int) -> Route:
-        spec = self._spec.output
-        attempt = self.folder(place.generation)
-        route = Route(attempt and os.path.join(attempt, str(local_rank)), [], [])
+        spec, route = self._spec.output, Route([], [])
+        folder = self.folder(place.generation, local_rank)
         teed = spec.tee.get(local_rank, Streams.NONE)
         filed = teed | spec.redirects.get(local_rank, Streams.NONE)
         shown = spec.shown_ranks is None or local_rank in spec.shown_ranks
-        for stream, name in _FILES.items():
-            if stream in filed and route.folder:
-                route.targets.append(path := os.path.join(route.folder, name))
+        for stream, name in _NAMES.items():
+            if stream in filed and folder:
+                route.targets.append(path := os.path.join(folder, f"{name}.log"))
                 if stream in teed and shown:
-                    self._tail(path, stream, place, local_rank)
-            elif not shown or (stream in filed and stream not in teed):
+                    self._keeper.relay(self._relay(stream, place, local_rank)._replace(path=path))
+            elif not shown or (stream in filed and stream not in teed and spec.log_dir == os.devnull):
                 route.targets.append(os.devnull)
             elif self._console.tagged:
-                self._pipes.append(reader := PipeReader(self._shower(stream, place, local_rank)))
+                read_end, write_end = os.pipe()
+                self._keeper.relay(self._relay(stream, place, local_rank), read_end)
                 route.targets.append(PIPE)
-                route.pipes.append(reader.write_end)
+                route.pipes.append(write_end)
             else:
                 route.targets.append(None)
         return route
 
-    def end_generation(self) -> None:
-        for reader in self._pipes:
-            reader.close()
-        for tail in self._tails:
-            self._finishing.add(task := tail.finish())
-            task.add_done_callback(self._finishing.discard)
-        self._pipes, self._tails = [], []
-
-    async def finished(self) -> None:
-        """Wait until the console has been given all that was teed, unless it has stopped reading."""
-        await asyncio.gather(*self._finishing)
-
-    def close(self) -> None:
-        if self._spec.output.log_dir is None and self._run_folder is not None:
-            for folder, _, _ in os.walk(os.path.dirname(self._run_folder), topdown=False):
+    def remove_if_empty(self) -> None:
+        """The temporary folder. It may block."""
+        if self._spec.output.log_dir is None and self.run_folder is not None:
+            for folder, _, _ in os.walk(os.path.dirname(self.run_folder), topdown=False):
                 with contextlib.suppress(OSError):
-                    os.rmdir(folder)  # only if empty
+                    os.rmdir(folder)
 
-    def _shower(
-        self, stream: Streams, place: Placement, local_rank: int
-    ) -> Callable[[list[bytes], bool], None]:
+    def _relay(self, stream: Streams, place: Placement, local_rank: int) -> Relay:
+        spec, console, name = self._spec.output, self._console, _NAMES[stream]
         rank = place.first_rank + local_rank
-        header = self._header(rank, local_rank)
-        return lambda lines, important: self._console.show(
-            stream, lines, header=header, rank=rank, generation=place.generation, important=important
-        )
-
-    def _tail(self, path: str, stream: Streams, place: Placement, local_rank: int) -> None:
-        spec = self._spec.output
-        needles = [
-            text.encode() for text in (spec.stdout_filters if stream is Streams.OUT else spec.stderr_filters)
-        ]
-        copy = os.path.join(os.path.dirname(os.path.dirname(path)), f"filtered_{_FILES[stream]}")
-        header = self._header(place.first_rank + local_rank, local_rank).encode()
-
-        def copy_matches(lines: list[bytes]) -> None:
-            if matches := [header + line + b"\n" for line in lines if any(text in line for text in needles)]:
-                with contextlib.suppress(OSError), open(copy, "ab") as file:
-                    file.write(b"".join(matches))
-
-        show = self._shower(stream, place, local_rank)
-        self._tails.append(Tail(path, show, lambda: self._console.congested(stream), copy_matches))
-
-    def _header(self, rank: int, local_rank: int) -> str:
-        return Template(self._spec.output.prefix_template).safe_substitute(
+        header = Template(spec.prefix_template).safe_substitute(
             role_name=self._spec.role, rank=rank, local_rank=local_rank, hostname=socket.gethostname()
+        )
+        source: dict[str, Any] = {"job": console.job, "node": console.node, "generation": place.generation}
+        return Relay(
+            stream=int(stream),
+            prefix=f"[node={console.node} rank={rank} generation={place.generation}] "
+            if console.tagged
+            else header,
+            fields=source | {"rank": rank, "stream": name} if console.tagged and console.json else None,
+            gap_fields=source if console.json else None,
+            filters=spec.stdout_filters if stream is Streams.OUT else spec.stderr_filters,
+            copy_path=os.path.join(self.folder(place.generation) or os.devnull, f"filtered_{name}.log"),
+            copy_prefix=header,
         )

@@ -8,7 +8,8 @@ import time
 from ..protocol import progress
 from ..protocol import rank as shared
 from ..protocol.progress import Progress
-from .ranks import Rank, Ranks
+from .rank import Rank
+from .ranks import Ranks
 
 # A longer gap between two readings means that the daemon was suspended, and perhaps its ranks with it.
 LONGEST_GAP_S = 1.0

@@ -1,66 +1,53 @@
-"""One generation's ranks on this node, from fork to the last descendant."""
+"""One generation's ranks on this node, from fork to the last descendant.
+
+A daemon that attaches makes the same calls as the one that started them, and each skips what has been done.
+"""
 
 import asyncio
 import contextlib
-import glob
-import math
+import json
 import os
 import signal
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from .. import processes
 from ..policy import blame
 from ..policy.restart import PRESUMED_PROGRESS_S
-from ..protocol import progress
 from ..protocol import rank as shared
 from ..protocol.cluster import EXIT_FAILED, Certainty, Fault
-from .crash_report import CrashReport, OomCounter, read_crash_report
+from ..protocol.forkserver import Fork, Ping, Sweep
+from .crash_report import OomCounter
 from .environment import rank_argv, rank_environment
 from .event_file import Receiver
-from .forkserver_client import Parent, ParentLost
-from .launcher import Launcher
+from .forkserver_client import ForkServer, ServerLost, ServerSilent
+from .launcher import PAGES, Launcher
+from .rank import Rank, RankProcess
 from .spec import Placement
 
 # A rank that has failed by itself gets this long to print its traceback and flush before it is signalled.
 CRASH_OUTPUT_S = 2.0
 # What outlives SIGKILL for this long is stuck in the kernel, most likely in a driver.
 UNKILLABLE_S = 120.0
+# A frozen server reports no exit, so it is asked this often whether it still runs.
+PING_EVERY_S = 2
 
 
 class Unkillable(Exception):
     pass
 
 
-@dataclass(eq=False)
-class Rank:
-    rank: int
-    local_rank: int
-    page_path: str
-    page: memoryview
-    pid: int | None = None
-    error_file: str | None = None
-    code: int | None = None
-    exited_at: float = math.inf
-    signalled_at: float | None = None
-    our_signals: set[int] = field(default_factory=set)
+@dataclass
+class RanksState:
+    """What the next daemon needs. Times are monotonic."""
 
-    @property
-    def alive(self) -> bool:
-        return self.pid is not None and self.code is None
-
-    def ending(self) -> blame.Ending:
-        failed_at = self.page[shared.FAILED_AT] / 1e9
-        at = failed_at or (not self.code and self.page[shared.RETURNED_AT] / 1e9) or self.exited_at
-        recorded = self.error_file if self.code and self.code > 0 else None
-        crash = read_crash_report(self.page_path, recorded) if failed_at or self.code else CrashReport()
-        since = self.page[progress.BLOCKED_SINCE]
-        blocked_s = self.exited_at - since / 1e9 if since > self.page[shared.STEP_AT] else 0.0
-        timeout_s = self.page[progress.GROUP_TIMEOUT_MS] / 1000 or math.inf
-        signals = frozenset(self.our_signals)
-        return blame.Ending(
-            self.rank, self.code, at, *crash, self.signalled_at, signals, blocked_s, timeout_s
-        )
+    processes: list[RankProcess] = field(default_factory=list)
+    started_at: float = field(default_factory=time.monotonic)
+    warm: bool | None = None  # None until a server is ready to fork them
+    stopping_since: float | None = None
+    stop_signal: int = int(signal.SIGTERM)
+    killed: bool = False
 
 
 class Ranks:
@@ -68,25 +55,42 @@ class Ranks:
         self,
         launcher: Launcher,
         place: Placement,
+        state: RanksState,
+        *,
         receiver_for: Callable[[Rank], Receiver],
-        on_exit: Callable[[Rank], None],
+        on_exits: Callable[[list[Rank]], None],
+        save: Callable[[], None],
     ) -> None:
+        """`state` is kept up to date, and `save` is called after each change of it."""
         self.place = place
-        self.all: list[Rank] = []
-        self.stopping = False
-        self.started_at = time.monotonic()
+        self.state = state
         self.oom = OomCounter()
+        self.all = [
+            Rank(rank=place.first_rank + local_rank, local_rank=local_rank, **vars(process))
+            for local_rank, process in enumerate(
+                state.processes or [RankProcess() for _ in range(launcher.spec.ranks)]
+            )
+        ]
+        state.processes = list(self.all)
         self._launcher = launcher
-        self._on_exit = on_exit
-        self._parent: Parent | None = None
-        self._parent_died = self._killed = False
-        self._all_exited = asyncio.Event()
+        self._receiver_for = receiver_for
+        self._on_exits = on_exits
+        self._save = save
+        self._server: ForkServer | None = None
+        self._server_died = self._unkillable = False
+        self._changed = asyncio.Event()
         self._timers: list[asyncio.TimerHandle] = []
-        for local_rank in range(launcher.spec.ranks):
-            path = os.path.join(launcher.scratch, f"rank-{place.generation}-{local_rank}")
-            rank = Rank(place.first_rank + local_rank, local_rank, path, shared.open_page(path, create=True))
-            self.all.append(rank)
-            launcher.inbox.open(path, receiver_for(rank))
+        self._said: set[str] = set()
+        if state.warm is not None:
+            self._open_pages()
+
+    @property
+    def stopping(self) -> bool:
+        return self.state.stopping_since is not None
+
+    @property
+    def forked(self) -> bool:
+        return all(rank.pid is not None for rank in self.all)
 
     @property
     def step(self) -> int | None:
@@ -98,7 +102,7 @@ class Ranks:
     def healthy_s(self) -> float:
         """The time from the first step to the last."""
         if self.step is None:
-            return time.monotonic() - self.started_at
+            return time.monotonic() - self.state.started_at
         return max(rank.page[shared.STEP_AT] - rank.page[shared.FIRST_STEP_AT] for rank in self.all) / 1e9
 
     @property
@@ -118,7 +122,7 @@ class Ranks:
     def idle_s(self) -> float:
         """The time since the last step, or since the start."""
         return time.monotonic() - max(
-            self.started_at, *(rank.page[shared.STEP_AT] / 1e9 for rank in self.all)
+            self.state.started_at, *(rank.page[shared.STEP_AT] / 1e9 for rank in self.all)
         )
 
     @property
@@ -126,141 +130,273 @@ class Ranks:
         return all(rank.code == 0 and rank.signalled_at is None for rank in self.all)
 
     def fault(self) -> Fault | None:
-        if self._parent_died:
+        if self._server_died:
             summary = "The ranks' parent process was killed, and they ended with it."
             return Fault("crash", (), summary, EXIT_FAILED, Certainty.ORIGINAL)
         return blame.first_fault((rank.ending() for rank in self.all), oom_killed=self.oom.rose())
 
+    def attach(self) -> None:
+        """Go on with ranks that an earlier daemon has begun to fork, and give them this one's settings."""
+        assert self._launcher.server is not None
+        self._server = self._launcher.server
+        self._server.on_change = self._read_server
+        self._open_inbox()
+        self._send_setup()
+        if self.stopping:
+            self._plan_stop()
+        self._read_server()
+
     async def start(self, extra: Mapping[str, str], announce: Callable[[bool], None]) -> None:
-        """Fork them, with `extra` in their environment. `announce` is first told whether they start warm."""
-        launcher = self._launcher
-        environments = [
+        """Fork them, with `extra` in their environment. `announce` is first told whether they start warm.
+
+        It may be cancelled, and called again after an OSError.
+        """
+        launcher, state = self._launcher, self.state
+        own = [
             rank_environment(launcher.spec, self.place, rank.local_rank, launcher.environment) | dict(extra)
             for rank in self.all
         ]
-        parent, warm = await launcher.parent_for(environments[0])
-        parent.on_fork, parent.on_exit, parent.on_lost = self._forked, self._exited, self._lost
-        self._parent = parent
-        announce(warm)
-        with contextlib.suppress(ParentLost):
-            for rank, environment in zip(self.all, environments, strict=True):
-                if self.stopping:
-                    break
-                route = launcher.output.route(self.place, rank.local_rank)
-                rank.error_file = route.folder and os.path.join(route.folder, "error.json")
-                environment["TORCHELASTIC_ERROR_FILE"] = rank.error_file or ""
-                environment[shared.PAGE_VARIABLE] = rank.page_path
-                argv = rank_argv(launcher.spec, rank.local_rank)
-                order = {"argv": argv, "environment": environment, "folder": route.folder}
-                cpus = sorted(launcher.spec.cpus[rank.local_rank]) if launcher.spec.cpus else None
-                parent.send(route.pipes, do="fork", cold=not warm, outputs=route.targets, cpus=cpus, **order)
-                for descriptor in route.pipes:
-                    os.close(descriptor)
-                await parent.reply()
+        attached = self._server is not None
+        if self._server is None:
+            try:
+                self._open_pages()
+                self._open_inbox()
+                self._server, state.warm = await launcher.server_for(own[0])
+            except OSError:  # descriptors may be what is lacking, and ending the job needs some too
+                self.release()
+                raise
+            self._server.on_change = self._read_server
+            announce(state.warm)
+            self._save()
+        with contextlib.suppress(ServerLost, ServerSilent):  # `ended` deals with both
+            if attached:  # to learn which have been forked
+                await self._server.ask(Ping())
+            for rank, environment in zip(self.all, own, strict=True):
+                if rank.pid is None and not self.stopping:
+                    await self._fork(self._server, rank, environment)
 
     async def ended(self) -> None:
         """Wait until the ranks have exited and nothing that they started is left."""
-        assert self._parent is not None
         try:
-            while any(rank.alive for rank in self.all):
-                self._all_exited.clear()
-                await self._all_exited.wait()
-            self._set_deadline()
-            self._parent.send(do="sweep", signal=signal.SIGKILL if self._killed else signal.SIGTERM)
-            await self._parent.reply()
-            await self._launcher.inbox.catch_up()
-        except ParentLost:
-            await self._parent.close(orphans=True)
-            if not self._parent_died:
-                raise Unkillable from None
+            if self._server is not None:
+                await self._exited(self._server)
+                await self._sweep(self._server)
+                await self._launcher.inbox.catch_up()
         finally:
-            self._parent.on_lost = lambda: None
+            if self._server is not None:
+                self._server.on_change = lambda: None
+            self._launcher.close_event_files()
             for timer in self._timers:
                 timer.cancel()
-            self._launcher.inbox.end_generation()
-            self._launcher.output.end_generation()
+            self._launcher.keeper.end_relays()
+        self.check_log_files()
 
     def release(self) -> None:
-        """Remove the files in shared memory, once the fault has been read from them."""
+        """Once the fault has been read from their files."""
         if any(rank.page[shared.WANTS_COLD] for rank in self.all):
             self._launcher.give_up_warm_starts("the script sets a variable before it imports torch")
         for rank in self.all:  # a mapping holds a descriptor, which must not wait for the garbage collector
             rank.page = memoryview(bytearray(rank.page)).cast("q")
-        for path in glob.glob(
-            os.path.join(glob.escape(self._launcher.scratch), f"rank-{self.place.generation}-*")
-        ):
-            with contextlib.suppress(OSError):
-                os.unlink(path)
+        self._launcher.end_generation()
+
+    def check_log_files(self) -> None:
+        for rank in self.all:
+            if number := rank.page[shared.LOG_ERRNO]:
+                folder = self._launcher.output.folder(self.place.generation)
+                self._say_once(
+                    f"{folder} cannot be written: {os.strerror(number)}. Ranks run without log files."
+                )
+
+    # Signals
 
     def forward(self, number: int) -> None:
         """Pass a signal to the ranks alone: their children, such as DataLoader workers, would die of it."""
-        if self._parent is not None:
-            self._parent.send(do="signal", signal=number, alone=True, pids=[rank.pid for rank in self.all])
+        processes.send([rank.pid for rank in self.all if rank.alive and rank.pid], number)
 
     def stop(self, number: int = signal.SIGTERM) -> None:
         """Signal each rank's process group now, and SIGKILL everything after the shutdown timeout."""
-        if self.stopping:
-            return
-        self.stopping = True
-        if self._parent is None:
-            return
-        self._set_deadline()
-        failing = [rank for rank in self.all if blame.certainty(rank.ending()) not in (None, Certainty.ECHO)]
-        self._signal([rank for rank in self.all if rank not in failing], number)
-        self._later(
-            min(CRASH_OUTPUT_S, self._launcher.spec.shutdown_timeout_s / 2), self._signal, failing, number
-        )
+        if not self.stopping:
+            self.state.stopping_since, self.state.stop_signal = time.monotonic(), int(number)
+            self._plan_stop()
 
     def excuse(self, number: int) -> None:
         """The daemon got this signal. Whoever sent it, as Slurm does, may have sent it to the ranks too."""
         for rank in self.all:
-            rank.our_signals.add(number)
+            rank.our_signals.add(int(number))
 
     def kill(self) -> None:
-        self.stopping = self._killed = True
+        self.stop(signal.SIGKILL)
+        self.state.killed = True
         self._signal(self.all, signal.SIGKILL)
-        if self._parent is not None and not any(rank.alive for rank in self.all):
-            self._parent.send(do="hurry")
+
+    def _plan_stop(self) -> None:
+        number, since = self.state.stop_signal, self.state.stopping_since
+        assert since is not None
+        timeout_s, loop = self._launcher.spec.shutdown_timeout_s, asyncio.get_running_loop()
+        unsignalled = [rank for rank in self.all if rank.signalled_at is None]
+        failing = [
+            rank for rank in unsignalled if blame.certainty(rank.ending()) not in (None, Certainty.ECHO)
+        ]
+        self._signal([rank for rank in unsignalled if rank not in failing], number)
+        self._timers += [
+            loop.call_at(since + min(CRASH_OUTPUT_S, timeout_s / 2), self._signal, failing, number),
+            loop.call_at(since + timeout_s, self.kill),
+            loop.call_later(timeout_s + UNKILLABLE_S, self._give_up),
+        ]
 
     def _signal(self, ranks: list[Rank], number: int) -> None:
         living = [rank for rank in ranks if rank.alive]
         for rank in living:
             rank.signalled_at = rank.signalled_at or time.monotonic()
-            rank.our_signals.add(number)
-        if living and self._parent is not None:
-            self._parent.send(do="signal", signal=number, alone=False, pids=[rank.pid for rank in living])
-
-    def _set_deadline(self) -> None:
-        if not self._timers:
-            self._later(self._launcher.spec.shutdown_timeout_s, self.kill)
-            self._later(self._launcher.spec.shutdown_timeout_s + UNKILLABLE_S, self._give_up)
-
-    def _later(self, delay: float, action: Callable[..., None], *arguments: object) -> None:
-        self._timers.append(asyncio.get_running_loop().call_later(delay, action, *arguments))
-
-    def _forked(self, pid: int) -> None:
-        rank = next(rank for rank in self.all if rank.pid is None)
-        rank.pid = pid
-        if self.stopping:
-            self._signal([rank], signal.SIGTERM)
-
-    def _exited(self, pid: int, code: int, at: float) -> None:
-        rank = next(rank for rank in self.all if rank.pid == pid and rank.alive)
-        self._launcher.inbox.drain(rank.page_path)
-        rank.code, rank.exited_at = code, at
-        self._on_exit(rank)
-        self._all_exited.set()
+            rank.our_signals.add(int(number))
+        if living:
+            self._save()  # first, or the next daemon could blame a rank for dying of our signal
+        for pid in filter(None, (rank.pid for rank in living)):
+            with contextlib.suppress(ProcessLookupError):  # one that was forked this instant has no group yet
+                processes.stop([-pid if os.getpgid(pid) == pid else pid], number)
 
     def _give_up(self) -> None:
-        assert self._parent is not None
-        self._parent.on_lost = self._all_gone
-        self._parent.abandon()
+        self._unkillable = True
+        self._changed.set()
 
-    def _lost(self) -> None:
-        self._parent_died = True
-        self._all_gone()
+    # Starting
 
-    def _all_gone(self) -> None:
+    def _open_pages(self) -> None:
+        launcher, keeper, generation = self._launcher, self._launcher.keeper, self.place.generation
         for rank in self.all:
-            if rank.pid is not None and rank.alive:
-                self._exited(rank.pid, -signal.SIGKILL, time.monotonic())
+            rank.page_path = os.path.join(launcher.scratch, f"rank-{generation}-{rank.local_rank}")
+            if self.state.warm is None:
+                keeper.hold(f"{PAGES}{rank.local_rank}", shared.create_page(rank.page_path))
+            rank.page = shared.map_page(keeper.held[f"{PAGES}{rank.local_rank}"])
+            folder = launcher.output.folder(generation, rank.local_rank)
+            rank.error_file = folder and os.path.join(folder, "error.json")
+
+    def _open_inbox(self) -> None:
+        for rank in self.all:
+            self._launcher.inbox.open(rank.page_path, rank.page, self._receiver_for(rank))
+
+    def _send_setup(self) -> None:
+        setup = json.dumps(self._launcher.options.rank_setup)
+        for rank in self.all:
+            path = rank.page_path + shared.SETUP_SUFFIX
+            try:
+                with open(f"{path}.new", "w") as file:
+                    file.write(setup)
+                os.replace(f"{path}.new", path)
+            except OSError as error:
+                folder = os.path.dirname(path)
+                self._say_once(
+                    f"{folder} cannot be written: {error.strerror}. Ranks keep their old settings."
+                )
+            else:
+                rank.page[shared.SETUP_SERIAL] += 1
+
+    async def _fork(self, server: ForkServer, rank: Rank, own: dict[str, str]) -> None:
+        launcher, spec = self._launcher, self._launcher.spec
+        environment = {name: value for name, value in launcher.environment.items() if name.startswith("HPD_")}
+        environment |= own | {
+            "TORCHELASTIC_ERROR_FILE": rank.error_file or "",
+            shared.PAGE_VARIABLE: rank.page_path,
+            shared.SOCKET_VARIABLE: launcher.inbox.path,
+            shared.SETUP_VARIABLE: json.dumps(launcher.options.rank_setup),
+        }
+        route = launcher.output.route(self.place, rank.local_rank)
+        request = Fork(
+            rank.page_path,
+            rank_argv(spec, rank.local_rank),
+            environment,
+            launcher.output.folder(self.place.generation, rank.local_rank),
+            route.targets,
+            sorted(spec.cpus[rank.local_rank]) if spec.cpus else None,
+            cold=not self.state.warm,
+        )
+        try:
+            number = (await server.ask(request, route.pipes)).fork_errno
+        finally:
+            for descriptor in route.pipes:
+                os.close(descriptor)
+        if number:
+            raise OSError(number, os.strerror(number), "fork")
+
+    # Ending
+
+    async def _exited(self, server: ForkServer) -> None:
+        while any(rank.alive for rank in self.all) and not self._unkillable:
+            self._changed.clear()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(PING_EVERY_S):
+                    await self._changed.wait()
+                continue
+            try:
+                await server.ask(Ping(), timeout_s=PING_EVERY_S)
+            except ServerLost:
+                self._read_server()
+            except ServerSilent:
+                self._say_once(
+                    "The fork server does not answer. The ranks go on, and are watched through /proc."
+                )
+                self._note_exits(await asyncio.to_thread(self._zombies))
+
+    async def _sweep(self, server: ForkServer) -> None:
+        """End what the ranks have left running."""
+        deadline = (self.state.stopping_since or time.monotonic()) + self._launcher.spec.shutdown_timeout_s
+        sent = None
+        try:
+            while sent is None or server.state.sweeping:
+                if self._unkillable or time.monotonic() > deadline + UNKILLABLE_S:
+                    await server.kill()
+                    raise Unkillable
+                number = (
+                    signal.SIGKILL if self.state.killed or time.monotonic() > deadline else signal.SIGTERM
+                )
+                if number != sent:
+                    await server.ask(Sweep(sent := number))
+                elif not await server.changed():
+                    await server.ask(Ping())
+        except (ServerLost, ServerSilent):
+            await server.kill()
+
+    def _read_server(self) -> None:
+        server = self._server
+        assert server is not None
+        fresh = [rank for rank in self.all if rank.pid is None and rank.page_path in server.state.pids]
+        for rank in fresh:
+            rank.pid = server.state.pids[rank.page_path]
+        if fresh and self.stopping:
+            self._signal(fresh, signal.SIGTERM)
+        elif fresh and self.forked:
+            self._save()
+        exits = {
+            rank: found
+            for rank in self.all
+            if rank.alive and (found := server.state.exits.get(rank.page_path))
+        }
+        if server.lost and any(rank.code is None and rank not in exits for rank in self.all):
+            self._server_died = True
+            exits = {
+                rank: (-int(signal.SIGKILL), time.monotonic()) for rank in self.all if rank.alive
+            } | exits
+        self._note_exits(exits)
+
+    def _zombies(self) -> dict[Rank, tuple[int, float]]:
+        statuses = {rank: processes.status(rank.pid) for rank in self.all if rank.alive and rank.pid}
+        return {
+            rank: (status[1], time.monotonic())
+            for rank, status in statuses.items()
+            if status and status[1] is not None
+        }
+
+    def _note_exits(self, exits: dict[Rank, tuple[int, float]]) -> None:
+        ranks = sorted((rank for rank in exits if rank.alive), key=lambda rank: exits[rank][1])
+        for rank in ranks:
+            self._launcher.inbox.drain(rank.page_path)
+        for rank in ranks:
+            rank.code, rank.exited_at = exits[rank]
+        if ranks:
+            self._on_exits(ranks)
+            self._changed.set()
+
+    def _say_once(self, summary: str) -> None:
+        if summary not in self._said:
+            self._said.add(summary)
+            self._launcher.emit("local_trouble", summary=summary)

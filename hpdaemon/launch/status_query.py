@@ -16,7 +16,7 @@ from ..protocol import rank as shared
 from ..protocol.cluster import Certainty
 from ..protocol.frames import is_ours
 from ..protocol.rank_status import Condition, Frame, RankStatus, Worker
-from .ranks import Rank
+from .rank import Rank
 
 TIMEOUT_S = 3.0
 # A monitor thread that has not run for this long is kept from it, and is not merely slow.

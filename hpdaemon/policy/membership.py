@@ -9,7 +9,7 @@ from ..protocol.cluster import Assignment, Order, Phase, Report, Roster
 
 @dataclass(frozen=True)
 class MembershipRules:
-    sizes: Sequence[int] = (1,)  # the node counts that the job can run on, ascending
+    sizes: tuple[int, ...] = (1,)  # the node counts that the job can run on, ascending
     outlives_lead: bool = False
     last_call_s: float = 15.0  # how long to wait for more nodes when there are enough
     join_timeout_s: float = 600.0  # how long to wait when there are not

@@ -40,7 +40,8 @@ _NCCL_SUMMARY = (
 
 EVENTS: dict[str, Declaration] = {
     # The job
-    "daemon_started": _D(),
+    "daemon_started": _D("info", "cause build"),
+    "reload_refused": _D("warning"),
     "job_started": _D("info", "world_size run", reserved=True),
     "generation_started": _D("info", "world_size nodes ranks start run", reserved=True),
     "first_step": _D("info", "resumed_from", RANK, shown=False, reserved=True),
@@ -111,6 +112,7 @@ EVENTS: dict[str, Declaration] = {
     "event_log_failing": _D("warning"),
     "rank_garbled": _D("warning"),
     "state_not_saved": _D("error"),
+    "local_trouble": _D("warning"),
     "internal_error": _D("error", "traceback", DAEMON | RANK),
     # Delivery
     "mqtt_unavailable": _D("warning", "", DAEMON | AGGREGATOR),

@@ -21,10 +21,6 @@ EVENTS_SUFFIX = ".events"
 # After a reload, what takes the place of SETUP_VARIABLE for the running rank.
 SETUP_SUFFIX = ".setup"
 
-# In an order to the ranks' parent: this output goes to the next pipe that came with the order.
-PIPE = "|"
-MAX_ORDER_BYTES = 2**20
-
 # The slots of the page, each an int64 with one writer.
 STEP = 0  # rank: the number of the last completed step
 STEP_AT = 1  # rank: when it was completed, in monotonic nanoseconds; 0 before the first
@@ -40,6 +36,7 @@ EVENTS_READ = 10  # daemon: the offset in the event file up to which all is stor
 EVENTS_WAITING = 11  # a flag that the rank sets and the daemon clears: read the event file at the next poll
 EVENTS_DROPPED = 12  # rank: the first of DROP_COUNTERS counts, chosen by pid so that children do not race
 DROP_COUNTERS = 16
+LOG_ERRNO = 31  # rank: why its log folder could not be written
 PAGE_BYTES = 4096
 
 # With this much of its event file unread, a rank drops events. Errors may use one reserve, and ours two.
@@ -55,14 +52,24 @@ class ReadPosition(NamedTuple):
     dropped: int = 0  # how many dropped events have been reported
 
 
-def open_page(path: str | None, *, create: bool = False) -> memoryview:
+def open_page(path: str | None) -> memoryview:
     """The page's slots. With no path, a private page, so that code without a daemon needs no branch."""
     if path is None:
         return memoryview(bytearray(PAGE_BYTES)).cast("q")
-    descriptor = os.open(path, os.O_RDWR | (os.O_CREAT | os.O_EXCL if create else 0), 0o600)
+    descriptor = os.open(path, os.O_RDWR)
     try:
-        if create:
-            os.write(descriptor, bytes(PAGE_BYTES))  # a sparse page on a full disk would raise SIGBUS
-        return memoryview(mmap.mmap(descriptor, PAGE_BYTES)).cast("q")
+        return map_page(descriptor)
     finally:
         os.close(descriptor)
+
+
+def create_page(path: str) -> int:
+    """The descriptor of a new page."""
+    with open(path, "w+b", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(bytes(PAGE_BYTES))  # a sparse page on a full disk would raise SIGBUS
+        file.flush()
+        return os.dup(file.fileno())
+
+
+def map_page(descriptor: int) -> memoryview:
+    return memoryview(mmap.mmap(descriptor, PAGE_BYTES)).cast("q")

@@ -28,7 +28,14 @@ class JobSettings(BaseModel):
     log_format: Literal["console", "json"] | None = Field(None, description="The daemon's own output")
     event_log: Path | None = Field(None, description="A file that gets every event as one JSON line")
     warm_start: bool = Field(True, description="Fork ranks from a parent that has imported torch")
-    preload: Words = Field((), description="More modules for the warm parent to import")
+    preload: Words = Field((), description="More modules for the fork server to import")
+    preload_timeout: Duration = Field(
+        60.0, ge=1, description="An import that stalls this long ends warm starts"
+    )
+    watchdog: Duration = Field(
+        10.0, ge=1, description="For serve: silence after which the daemon is replaced"
+    )
+    lease: Duration = Field(600.0, ge=1, description="For serve: how long ranks go on with no daemon")
     metrics_interval: Duration = Field(2.0, gt=0, description="Time between step and memory metrics")
     no_retry_codes: Integers = Field((), description="Exit codes that end the job with no restart")
     restart_refill: Duration = Field(0.0, description="A healthy stretch that refills the restart budget")

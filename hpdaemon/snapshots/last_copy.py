@@ -5,16 +5,14 @@ import signal
 import sys
 from pathlib import Path
 
-from .. import processes
 from ..protocol.saved_state import RestoreRecord, Taint, slots_of
 from .copying import Destination
 from .slots import Slot
 
 
 def main() -> None:
-    """The argument is JSON. Events go to stdout, one a line."""
-    place, ranks, keep, daemon = json.loads(sys.argv[1])
-    processes.die_with(daemon)
+    """Arguments: the memory folder, the node's ranks, and the copies to keep. Events go to stdout."""
+    place, ranks, keep = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm signals every process; the daemon keeps the time
     memory = Path(place)
     stamp = RestoreRecord.read(memory)

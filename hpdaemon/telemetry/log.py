@@ -7,12 +7,12 @@ from datetime import datetime
 from typing import Any
 
 from ..errors import UsageError
+from ..keeper.outlet import Outlet
 from ..protocol.catalog import EVENTS
 from ..protocol.events import ENVELOPE, VERSION, Event, encode, printable, timestamp
 from ..settings import Settings
 from .journal import Journal, Stamped
 from .log_file import LogFile
-from .outlet import Outlet
 
 _COLOURS = {"warning": "33", "error": "31", "critical": "1;31"}
 _BLOCKS = ("report", "traceback", "exception", "stack")

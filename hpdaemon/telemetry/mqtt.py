@@ -6,9 +6,7 @@ import logging
 import random
 import socket
 import ssl
-import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NoReturn, TypeVar
 
 import aiomqtt
@@ -26,23 +24,6 @@ T = TypeVar("T")
 
 class BrokerError(Exception):
     """A sentence that says what is wrong and where to look."""
-
-
-class DetachedExecutor(ThreadPoolExecutor):
-    """aiomqtt connects in the default executor, whose threads would hold up the exit if the broker froze."""
-
-    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        future: Future[T] = Future()
-
-        def work() -> None:
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(function(*args, **kwargs))
-                except BaseException as error:
-                    future.set_exception(error)
-
-        threading.Thread(target=work, daemon=True).start()
-        return future
 
 
 def backoff_delays() -> Iterator[float]:

@@ -10,6 +10,7 @@ from typing import Any, Self
 from ..protocol.delivery import MAX_MESSAGE_BYTES, Priority, priority
 from ..protocol.events import VERSION, Event, encode, timestamp
 from ..settings import Settings
+from ..threads import DetachedExecutor
 from . import mqtt
 from .journal import Journal, Stamped
 from .sender import EXIT_S, Sender
@@ -42,7 +43,7 @@ class Publisher:
         self._warnings = Warnings(self._relay)
         self._sender = Sender(settings, self._warnings, self._take, journal)
         self._sender_loop = asyncio.new_event_loop()
-        self._sender_loop.set_default_executor(mqtt.DetachedExecutor())
+        self._sender_loop.set_default_executor(DetachedExecutor())
         self._lock = threading.Lock()
         self._queue: list[tuple[Priority, str]] = []
         self._queued = self._position = 0

@@ -7,11 +7,12 @@ import aiohttp
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from hpdaemon import __version__, settings
+from hpdaemon import settings
 from hpdaemon.aggregator import nodes, prometheus
 from hpdaemon.aggregator.access import check_exposure
 from hpdaemon.aggregator.client import Client
 from hpdaemon.aggregator.service import serve, serve_locally
+from hpdaemon.build import build
 from hpdaemon.cli import main
 from hpdaemon.errors import CommandError, UsageError
 from tests.aggregator.feed import Feed
@@ -152,8 +153,8 @@ async def test_the_api_and_prometheus_show_the_versions_of_live_nodes(tmp_path):
     assert shown == expected | {"oldest": unknown, "lost": unknown}
     assert [daemon["versions"] for daemon in reloaded["daemons"]] == [users_run, expected["reloaded"]]
     assert fleet["nodes_by_version"] == {new: 2, old: 1, "0.1.0": 1}
-    assert (fleet["version"], fleet["nodes_with_ranks_on_other_version"]) == (__version__, 1)
-    assert [sample.labels for sample in samples["hpdaemon_aggregator_info"]] == [{"version": __version__}]
+    assert (fleet["version"], fleet["nodes_with_ranks_on_other_version"]) == (build(), 1)
+    assert [sample.labels for sample in samples["hpdaemon_aggregator_info"]] == [{"version": build()}]
     assert {sample.labels.pop("node"): sample.labels for sample in samples["hpdaemon_node_info"]} == {
         name: {f"{part}_version": version or "" for part, version in versions.items()}
         for name, versions in expected.items()

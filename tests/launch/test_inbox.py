@@ -20,7 +20,7 @@ async def start(tmp_path):
 
     def start(**options):
         if readers:
-            readers[-1].inbox.detach()
+            readers[-1].detach()
             readers[-1].events.log.close()
         readers.append(Reader(keeper, tmp_path, **options))
         return readers[-1]
@@ -45,7 +45,7 @@ async def test_events_from_before_during_and_after_a_gap_are_stored_once_and_in_
     log(rank, 0)
     await until(lambda: numbers(first))
     log(rank, 1, "error")
-    first.inbox.detach()
+    first.detach()
     log(rank, 2)
     second = start()
     log(rank, 3)
@@ -75,7 +75,7 @@ async def test_plain_metrics_are_read_in_batches_and_a_nan_at_the_next_poll(star
 async def test_a_flood_in_a_gap_is_bounded_and_counted_and_leaves_room_for_a_verdict(start):
     first = start()
     rank = first.runtime()
-    first.inbox.detach()
+    first.detach()
     for number in range(2000):
         log(rank, number, "info" if number < 1800 else "error", 10_000)
     assert not log(rank, 2000, "error")

@@ -85,7 +85,43 @@ def test_a_job_trains_recovers_and_stops_under_the_units_and_no_rank_survives(ma
     )
 
 
-def test_the_watchdog_replaces_a_frozen_daemon_and_no_rank_survives_even_its_frozen_parent(machine):
+def test_ranks_outlive_a_kill_a_reload_an_upgrade_and_a_rollback_but_not_a_stop(bare):
+    def status():
+        return json.loads(bare.run("hpdaemon", "ctl", "status", "--json").stdout)["daemons"][0]
+
+    def versions():
+        return [build.partition("+")[0] for build in status()["versions"].values()]
+
+    bare.install_build("1")
+    configure(bare, HPD_COMMAND=JOB, HPD_STRESS_INTERVAL=0)
+    bare.run("systemctl", "start", NODE)
+    ranks = stepping(bare, 0)
+    bare.run("sh", "-c", f"kill -KILL {status()['pid']}")
+    assert stepping(bare, 0) == ranks
+
+    configure(bare, HPD_STRESS_INTERVAL="often")
+    assert bare.run("systemctl", "reload", NODE, check=False).returncode
+    assert "HPD_STRESS_INTERVAL=often" in bare.run("hpdaemon", "ctl", "reload", check=False).stderr
+    configure(bare, HPD_STRESS_INTERVAL=10)
+    assert "systemctl reload hpdaemon" in bare.install_build("2").stdout
+    assert versions() == ["1", "1", "1"]
+    bare.run("systemctl", "reload", NODE)
+    assert versions() == ["2", "1", "1"]  # of the daemon, the keeper and the ranks
+    bare.wait_for(lambda: '"event":"stress_round"' in bare.journal(), "a round in the old ranks")
+    assert stepping(bare, 0) == ranks
+
+    bare.run("sh", "-c", f"kill -KILL {ranks[1]}")
+    ranks = stepping(bare, 1)
+    assert versions() == ["2", "1", "2"]
+    bare.run(INSTALL, "--rollback")
+    bare.run("hpdaemon", "ctl", "reload")
+    assert (versions(), stepping(bare, 1)) == (["1", "1", "2"], ranks)
+    assert (bare.show(NODE, "NRestarts"), bare.journal().count('"event":"incident"')) == ("0", 1)
+    bare.run("systemctl", "stop", NODE)
+    assert (bare.show(NODE, "Result"), bare.pids_of(NODE)) == ("success", set())
+
+
+def test_systemds_watchdog_replaces_a_unit_that_is_frozen_whole_and_no_rank_survives(machine):
     configure(machine, HPD_COMMAND=JOB)
     for unit in (NODE, AGGREGATOR):
         machine.run("grep", "^WatchdogSec=", f"/etc/systemd/system/{unit}.service")

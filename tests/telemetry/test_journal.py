@@ -132,7 +132,7 @@ def run_and_kill(keeper, arguments, chance):
 
 async def test_no_event_is_lost_or_repeated_when_daemons_are_killed(keeper, tmp_path, no_broker):
     first = Reader(keeper, tmp_path, ranks=2, event_log=None)
-    first.inbox.detach()
+    first.detach()
     Journal(keeper, log=True, spool=True)
     ranks, done, sent = [first.runtime(0), first.runtime(1)], threading.Event(), []
 

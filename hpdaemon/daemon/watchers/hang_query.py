@@ -1,44 +1,30 @@
-"""The lead asks every node where its ranks stand, and makes a diagnosis of the answers."""
-
-from __future__ import annotations
+"""The lead asks every node what its ranks are doing, and makes a diagnosis of the answers."""
 
 import asyncio
-import contextlib
 import json
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal
 
-from pydantic import TypeAdapter
-
-from ... import bootstrap
+from ... import children
 from ...launch.progress import ProgressReader
 from ...launch.status_query import TIMEOUT_S, query_status
 from ...policy import hang_report
 from ...policy.diagnosis import Diagnosis, Finding, diagnose
 from ...policy.membership import spans
 from ...policy.stalls import combine
-from ...protocol.cluster import EXIT_HANG, Certainty, Fault, Note, Stored
+from ...protocol.cluster import EXIT_HANG, Certainty, Fault
 from ...protocol.progress import Progress
 from ...protocol.rank_status import Condition, RankStatus
-from ..control import Request
-
-if TYPE_CHECKING:
-    from .hangs import Hangs
+from ..control import Reply
+from ..handover import adapter
+from .base import Watcher
+from .hang_notes import ANSWER, DIAGNOSE, DIAGNOSED, QUESTION, Answer, Diagnosed, NodeStatus, Question
 
 NODE_TIMEOUT_S = TIMEOUT_S + 2.0
 LOGS_TIMEOUT_S = 10.0
-
-
-@dataclass(frozen=True)
-class Answer(Stored):
-    ranks: list[RankStatus]
-    progress: Progress | None  # None if its ranks are gone
-
-
-_ANSWER = TypeAdapter(Answer)
-_RANKS = TypeAdapter(list[RankStatus])
 
 
 @dataclass(frozen=True)
@@ -81,134 +67,148 @@ class Findings:
         return evidence
 
     def files(self) -> dict[str, bytes]:
-        return {"ranks.json": _RANKS.dump_json(list(self.diagnosis.ranks.values()), indent=1)}
+        return {
+            "ranks.json": adapter(list[RankStatus]).dump_json(list(self.diagnosis.ranks.values()), indent=1)
+        }
 
 
 @dataclass
-class _Question:
+class _Answers:
     nodes: int
-    answers: dict[str, Any] = field(default_factory=dict)
+    by_node: dict[str, object] = field(default_factory=dict)
     complete: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class HangQuery:
-    def __init__(self, hangs: Hangs) -> None:
-        self._hangs = hangs
-        self._job = hangs.job
-        self._questions: dict[str, _Question] = {}
-        self._demands: dict[str, asyncio.Future[Request]] = {}
+    def __init__(
+        self,
+        watcher: Watcher,
+        reader: Callable[[], ProgressReader | None],
+        usual_s: Callable[[Progress], float],
+    ) -> None:
+        """`reader` gives that of this node's newest ranks, and `usual_s` how long a rank usually waits."""
+        self._watcher = watcher
+        self._job = watcher.job
+        self._reader = reader
+        self._usual_s = usual_s
+        self._open: dict[str, _Answers] = {}
+        self._requests: dict[str, asyncio.Future[Reply]] = {}
         self._querying = asyncio.Lock()
 
-    async def hold(self, *, last: bool) -> Findings:
-        """On the lead. `last`: the ranks are about to be ended."""
-        job = self._job
-        world_size = job.order.world_size if job.order else 0
-        answers = await self._ask("ranks", NODE_TIMEOUT_S, last=last)
-        findings = self._findings([*map(_ANSWER.validate_python, answers), self._gone()], world_size)
+    # On the lead
+
+    async def examine(self, *, last: bool) -> Findings:
+        """`last`: the ranks are about to be ended."""
+        world_size = self._job.lead.order.world_size if self._job.lead else 0
+        statuses = await self._ask("ranks", NODE_TIMEOUT_S, last=last)
+        findings = self._findings([*statuses, self._gone()], world_size)
         diagnosis = findings.diagnosis
         in_time = diagnosis.gist.complete and diagnosis.gist.first_timeout_s > 3 * LOGS_TIMEOUT_S
-        if job.node.settings.nccl_capture and diagnosis.undetermined and in_time:
-            packs = await self._ask("logs", LOGS_TIMEOUT_S + 1.0)
-            if found := await _in_child("compare", packs=list(filter(None, packs))):
-                finding = Finding("nccl_logs", tuple(found["culprits"]), found["sentence"])
-                diagnosis = diagnosis.seconded(finding)
-            # That took time, in which the job may have moved on.
-            again = await self._ask("pulse", NODE_TIMEOUT_S)
-            progresses = [Progress(*progress) for progress in again if progress]
-            return Findings(
-                diagnosis, combine(progresses) if progresses and len(again) == len(answers) else None
-            )
-        return findings
+        if not (self._watcher.settings.nccl_capture and diagnosis.undetermined and in_time):
+            return findings
+        packs = await self._ask("logs", LOGS_TIMEOUT_S + 1.0)
+        if found := await _in_child("compare", packs=list(filter(None, packs))):
+            diagnosis = diagnosis.seconded(Finding("nccl_logs", tuple(found["culprits"]), found["sentence"]))
+        # That took time, in which the job may have moved on.
+        again = await self._ask("pulse", NODE_TIMEOUT_S)
+        of_nodes = list(filter(None, again))
+        return Findings(diagnosis, combine(of_nodes) if of_nodes and len(again) == len(statuses) else None)
 
-    async def on_demand(self, reader: ProgressReader) -> Request:
-        """On any node. Without the lead, it tells of this node's ranks."""
+    def on_answer(self, answer: Answer, sender: str) -> None:
+        if (answers := self._open.get(answer.name)) is not None:
+            answers.by_node[sender] = answer.answer
+            if len(answers.by_node) >= answers.nodes:
+                answers.complete.set()
+
+    def on_diagnose(self, name: str, sender: str) -> None:
+        async def reply() -> None:
+            self._job.tell_nodes(
+                DIAGNOSED, Diagnosed(name, _reply(await self.examine(last=False))), only=sender
+            )
+
+        self._watcher.spawn(reply())
+
+    async def _ask(
+        self, about: Literal["ranks", "logs", "pulse"], timeout_s: float, *, last: bool = False
+    ) -> list[Any]:
+        """The answers of the nodes that give one in time."""
+        job, lead, name = self._job, self._job.lead, os.urandom(8).hex()
+        answers = self._open[name] = _Answers(
+            len(lead.assignments) - len(lead.done_and_gone()) if lead else 0
+        )
+        job.tell_nodes(QUESTION, Question(name, about, last))
+        answered: asyncio.Future[Any] = asyncio.create_task(answers.complete.wait())
+        try:
+            await asyncio.wait(
+                [answered, job.outcome], timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED
+            )
+        finally:
+            answered.cancel()
+            del self._open[name]
+        return list(answers.by_node.values())
+
+    def _gone(self) -> NodeStatus:
+        """For the nodes that have left at their `--exit-barrier-timeout`."""
+        gone = self._job.lead.done_and_gone().values() if self._job.lead else ()
+        ranks = [rank for each in gone for rank in range(each.first_rank, each.first_rank + each.ranks)]
+        return NodeStatus([RankStatus(rank, condition=Condition.EXITED, exit_code=0) for rank in ranks], None)
+
+    def _findings(self, statuses: list[NodeStatus], world_size: int) -> Findings:
+        of_nodes = [status.progress for status in statuses if status.progress is not None]
+        progress = combine(of_nodes) if of_nodes else None
+        ranks = [rank for status in statuses for rank in status.ranks]
+        return Findings(diagnose(ranks, world_size, self._usual_s(progress or Progress(0.0))), progress)
+
+    # On any node
+
+    async def on_demand(self, reader: ProgressReader) -> Reply:
+        """Without the lead, it tells of this node's ranks."""
         name = os.urandom(8).hex()
-        reply: asyncio.Future[Request] = asyncio.get_running_loop().create_future()
-        self._demands[name] = reply
-        logs_s = 2 * LOGS_TIMEOUT_S * self._job.node.settings.nccl_capture
-        self._job.tell_lead("inquiry.demand", name)
+        reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+        self._requests[name] = reply
+        logs_s = 2 * LOGS_TIMEOUT_S * self._watcher.settings.nccl_capture
+        self._job.tell_lead(DIAGNOSE, name)
         try:
             return await asyncio.wait_for(reply, NODE_TIMEOUT_S + logs_s + 2.0)
         except TimeoutError:
-            answer = await self._query_ranks(reader, last=False)
-            return _reply(self._findings([answer], reader.ranks.place.world_size))
+            status = await self._query_ranks(reader, last=False)
+            return _reply(self._findings([status], reader.ranks.place.world_size))
         finally:
-            del self._demands[name]
+            del self._requests[name]
 
-    def on_note(self, note: Note, sender: str | None) -> None:
-        topic, body = note.topic.removeprefix("inquiry."), note.body
-        if topic == "question" and sender is None:
-            self._job.watch(self._hangs, self._answer(**body))
-        elif topic == "answer" and sender is not None and (question := self._questions.get(body["name"])):
-            question.answers[sender] = body["answer"]
-            if len(question.answers) >= question.nodes:
-                question.complete.set()
-        elif topic == "demand" and sender is not None:
-            self._job.watch(self._hangs, self._meet_demand(body))
-        elif topic == "reply" and (reply := self._demands.get(body["name"])) and not reply.done():
-            reply.set_result(body["reply"])
+    def on_diagnosed(self, diagnosed: Diagnosed) -> None:
+        if (reply := self._requests.get(diagnosed.name)) is not None and not reply.done():
+            reply.set_result(diagnosed.reply)
 
-    async def _meet_demand(self, name: str) -> None:
-        self._job.tell_nodes("inquiry.reply", {"name": name, "reply": _reply(await self.hold(last=False))})
+    def on_question(self, question: Question) -> None:
+        reader = self._reader()
+        if (
+            reader is not None and reader.ranks.place.generation == self._job.report.ran
+        ):  # else not yet forked
+            self._watcher.spawn(self._answer(question, reader))
 
-    async def _ask(self, about: str, timeout_s: float, *, last: bool = False) -> list[Any]:
-        """The answers of the nodes that give one in time."""
-        job, name = self._job, os.urandom(8).hex()
-        nodes = len(job.leading.lead.assignments) - len(job.leading.done_and_gone()) if job.leading else 0
-        question = self._questions[name] = _Question(nodes)
-        job.tell_nodes("inquiry.question", {"name": name, "about": about, "last": last})
-        answered = asyncio.create_task(question.complete.wait())
-        try:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(job.until_end(answered), timeout_s)
-        finally:
-            answered.cancel()
-            del self._questions[name]
-        return list(question.answers.values())
-
-    def _gone(self) -> Answer:
-        """For the nodes that have left at their `--exit-barrier-timeout`."""
-        assignments = self._job.leading.done_and_gone().values() if self._job.leading else ()
-        ranks = [
-            rank
-            for assignment in assignments
-            for rank in range(assignment.first_rank, assignment.first_rank + assignment.ranks)
-        ]
-        return Answer([RankStatus(rank, condition=Condition.EXITED, exit_code=0) for rank in ranks], None)
-
-    async def _answer(self, name: str, about: str, last: bool) -> None:
-        reader = self._hangs.reader
-        if reader is None or reader.ranks.place.generation != self._job.report.ran:
-            return  # its ranks have yet to be forked
-        answer: object
-        if about == "ranks":
-            answer = _ANSWER.dump_python(
-                await self._query_ranks(reader, last=last), mode="json", by_alias=True
-            )
-        elif about == "logs":
+    async def _answer(self, question: Question, reader: ProgressReader) -> None:
+        answer: NodeStatus | str | Progress | None
+        if question.about == "ranks":
+            answer = await self._query_ranks(reader, last=question.last)
+        elif question.about == "logs":
             attempt = self._job.launcher.output.folder(self._job.report.ran) or os.devnull
             ranks = {rank.pid: rank.rank for rank in reader.ranks.all}
             answer = await _in_child("pack", folder=os.path.join(attempt, "nccl"), ranks=ranks)
         else:
             answer = _progress(reader)
-        self._job.tell_lead("inquiry.answer", {"name": name, "answer": answer})
+        self._job.tell_lead(ANSWER, Answer(question.name, answer))
 
-    async def _query_ranks(self, reader: ProgressReader, *, last: bool) -> Answer:
+    async def _query_ranks(self, reader: ProgressReader, *, last: bool) -> NodeStatus:
         ranks = reader.ranks.all
         async with self._querying:  # a rank has one file for its stacks
             heard = await asyncio.gather(*(query_status(rank, last=last) for rank in ranks))
         progress = _progress(reader)
         timed = [replace(each, idle_s=reader.idle_s[rank]) for rank, each in zip(ranks, heard, strict=True)]
-        return Answer(timed, progress)
-
-    def _findings(self, answers: list[Answer], world_size: int) -> Findings:
-        progresses = [answer.progress for answer in answers if answer.progress is not None]
-        progress = combine(progresses) if progresses else None
-        ranks = [rank for answer in answers for rank in answer.ranks]
-        return Findings(diagnose(ranks, world_size, self._hangs.usual_s(progress or Progress(0.0))), progress)
+        return NodeStatus(timed, progress)
 
 
-def _reply(findings: Findings) -> Request:
+def _reply(findings: Findings) -> Reply:
     fields = findings.fields("")
     return fields | {"report": f"{fields['summary']}\n{fields['evidence']['report']}"}
 
@@ -219,17 +219,6 @@ def _progress(reader: ProgressReader) -> Progress | None:
 
 async def _in_child(task: str, **arguments: object) -> Any:
     """A function of `nccl_traces`. None if it fails or takes too long."""
-    command = bootstrap.command(sys.executable, "daemon.watchers.nccl_traces")
-    pipe = asyncio.subprocess.PIPE
-    child = await asyncio.create_subprocess_exec(
-        *command, task, str(os.getpid()), stdin=pipe, stdout=pipe, stderr=pipe
-    )
-    try:
-        output, _ = await asyncio.wait_for(child.communicate(json.dumps(arguments).encode()), LOGS_TIMEOUT_S)
-        return json.loads(output)
-    except (TimeoutError, ValueError):
-        return None
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            child.kill()
-        await child.wait()
+    module, text = "daemon.watchers.nccl_traces", json.dumps(arguments)
+    done = await children.run(sys.executable, module, task, timeout_s=LOGS_TIMEOUT_S, text=text)
+    return json.loads(done.stdout) if done.code == 0 else None

@@ -12,15 +12,15 @@ from ...errors import CommandError
 from ...launch.progress import ProgressReader
 from ...launch.ranks import Ranks
 from ...policy.stalls import Decision, Move, StallRules, Stalls, combine
-from ...protocol.cluster import Activity, Certainty, Fault, Note, Phase
+from ...protocol.cluster import Activity, Certainty, Fault, Phase
 from ...protocol.events import Event
 from ...protocol.progress import Progress
-from ..control import Request
-from .base import Watcher
+from ..control import Reply
+from .base import JobView, Watcher
+from .hang_notes import ANSWER, DIAGNOSE, DIAGNOSED, PROGRESS, QUESTION
 from .incident_files import keep
 
 if TYPE_CHECKING:
-    from ..job import Job
     from .hang_query import Findings, HangQuery
 
 TICK_S = 0.25
@@ -28,7 +28,7 @@ TICK_S = 0.25
 CALM_REPORT_S = 2.0
 # What the lead is to cope with, from all nodes together.
 REPORTS_A_SECOND = 500
-# A node whose last progress is older may be making progress that we do not hear of.
+# A node whose last note is older may be making progress that we do not hear of.
 STALE_S = CALM_REPORT_S + 2.0
 # The incident waits for the ranks to be gone. If that takes longer than this, the report goes ahead.
 REPORT_AHEAD_S = 0.5
@@ -40,16 +40,16 @@ class _Watched:
     def __init__(self, generation: int, rules: StallRules) -> None:
         self.generation = generation
         self.stalls = Stalls(rules)
-        self.progresses: dict[str, tuple[Progress, float]] = {}
+        self.latest: dict[str, tuple[Progress, float]] = {}
         self.judged_at = -inf
         self.examining = False
         self.blocked: Findings | None = None
 
 
 class Hangs(Watcher):
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: JobView) -> None:
         super().__init__(job)
-        settings = job.node.settings
+        settings = self.settings
         timeout_s = None if settings.hang_timeout == "auto" else settings.hang_timeout
         self._on = timeout_s != 0
         self._rules = StallRules(timeout_s, settings.hang_startup_timeout, settings.hang_warn_after)
@@ -58,13 +58,17 @@ class Hangs(Watcher):
         self._report_ahead: asyncio.TimerHandle | None = None
         #: Of this node's newest ranks.
         self.reader: ProgressReader | None = None
-        job.node.commands["diagnose"] = self._diagnose
+        self.from_nodes(PROGRESS, self._heard)
+        self.from_lead(QUESTION, lambda question: self._query.on_question(question))
+        self.from_nodes(ANSWER, lambda answer, sender: self._query.on_answer(answer, sender))
+        self.from_nodes(DIAGNOSE, lambda name, sender: self._query.on_diagnose(name, sender))
+        self.from_lead(DIAGNOSED, lambda diagnosed: self._query.on_diagnosed(diagnosed))
 
     @cached_property
     def _query(self) -> HangQuery:
         from .hang_query import HangQuery  # a healthy job never needs it
 
-        return HangQuery(self)
+        return HangQuery(self, lambda: self.reader, self._usual_s)
 
     async def during(self, ranks: Ranks) -> None:
         self.reader = reader = ProgressReader(ranks, seen=self.reader is not None and self.reader.seen)
@@ -75,26 +79,18 @@ class Hangs(Watcher):
             progress, now = reader.read(), time.monotonic()
             calm = self._rules.is_calm(progress, max(reader.idle_s.values()))
             if self._on and now >= told_at + (CALM_REPORT_S if calm and was_calm else least_gap_s):
-                self.job.tell_lead("pulse", list(progress))
+                self.job.tell_lead(PROGRESS, progress)
                 told_at, was_calm = now, calm
-
-    def on_note(self, note: Note, sender: str | None) -> None:
-        if note.topic == "pulse" and sender is not None:
-            self._heard(self._watched_of(note.generation), sender, Progress(*note.body))
-        elif note.topic.startswith("inquiry."):
-            self._query.on_note(note, sender)
 
     def on_incident(self, event: Event) -> None:
         if self._report_ahead is not None:
             self._report_ahead.cancel()
 
-    def usual_s(self, progress: Progress) -> float:
+    def _usual_s(self, progress: Progress) -> float:
         return self._watched_of(self.job.report.ran).stalls.usual_s(progress)
 
-    async def _diagnose(self, request: Request) -> Request:
+    async def diagnose(self) -> Reply:
         job = self.job
-        if job.node.job is not job:
-            raise CommandError("No job is running.")
         if job.state != "running" or self.reader is None:
             raise CommandError(f"{job.spec.name} has no ranks to diagnose here; it is {job.state}.")
         return await self._query.on_demand(self.reader)
@@ -106,82 +102,81 @@ class Hangs(Watcher):
             self._watched = _Watched(generation, self._rules)
         return self._watched
 
-    def _is_running(self, case: _Watched) -> bool:
-        order = self.job.leading.lead.order if self.job.leading else None
-        return order is not None and (order.phase, order.record.generation) == (Phase.RUN, case.generation)
+    def _is_running(self, watched: _Watched) -> bool:
+        order = self.job.lead.order if self.job.lead else None
+        return order is not None and (order.phase, order.record.generation) == (Phase.RUN, watched.generation)
 
-    def _heard(self, case: _Watched, node: str, progress: Progress) -> None:
-        now = time.monotonic()
-        case.progresses[node] = progress, now
-        # Judging costs O(nodes), so in a large job not every progress gets it.
-        due = len(case.progresses) <= 8 or now >= case.judged_at + TICK_S / 2
-        if due and not case.examining and self._is_running(case):
-            case.judged_at = now
-            if (whole := self._job_progress(case, now)) is not None:
-                self._carry_out(case, case.stalls.beat(whole, now), whole)
+    def _heard(self, progress: Progress, node: str) -> None:
+        watched, now = self._watched_of(self.job.report.ran), time.monotonic()
+        watched.latest[node] = progress, now
+        # Judging costs O(nodes), so a large job is not judged on every note.
+        due = len(watched.latest) <= 8 or now >= watched.judged_at + TICK_S / 2
+        if due and not watched.examining and self._is_running(watched):
+            watched.judged_at = now
+            if (whole := self._job_progress(watched, now)) is not None:
+                self._carry_out(watched, watched.stalls.beat(whole, now), whole)
 
-    def _job_progress(self, case: _Watched, now: float) -> Progress | None:
-        assert self.job.leading is not None
-        lead, progresses = self.job.leading.lead, []
-        for node in lead.assignments.keys() - self.job.leading.done_and_gone():
+    def _job_progress(self, watched: _Watched, now: float) -> Progress | None:
+        assert self.job.lead is not None
+        lead, of_nodes = self.job.lead, []
+        for node in lead.assignments.keys() - lead.done_and_gone():
             report = lead.reports.get(node)
-            if report is not None and (report.ran, report.activity) == (case.generation, Activity.READY):
+            if report is not None and (report.ran, report.activity) == (watched.generation, Activity.READY):
                 continue  # its ranks are done
-            if node not in case.progresses or now - case.progresses[node][1] > STALE_S:
+            if node not in watched.latest or now - watched.latest[node][1] > STALE_S:
                 return None
-            progresses.append(case.progresses[node][0])
-        return combine(progresses) if progresses else None
+            of_nodes.append(watched.latest[node][0])
+        return combine(of_nodes) if of_nodes else None
 
-    async def _examine(self, case: _Watched, last: bool) -> None:
+    async def _examine(self, watched: _Watched, last: bool) -> None:
         try:
-            findings = await self._query.hold(last=last)
-            ending = findings.progress is not None and case.stalls.is_ending(findings.progress)
+            findings = await self._query.examine(last=last)
+            ending = findings.progress is not None and watched.stalls.is_ending(findings.progress)
             if ending and not last and any(rank.worker for rank in findings.diagnosis.ranks.values()):
-                findings = await self._query.hold(last=True)  # only the last look gets a worker's stack
+                findings = await self._query.examine(last=True)  # only the last look gets a worker's stack
         finally:
-            case.examining = False
-        if findings.progress is not None and self._is_running(case):
-            decision = case.stalls.examined(findings.progress, findings.diagnosis.gist, time.monotonic())
+            watched.examining = False
+        if findings.progress is not None and self._is_running(watched):
+            decision = watched.stalls.examined(findings.progress, findings.diagnosis.gist, time.monotonic())
             if findings.diagnosis.gist.first_timeout_s < inf and not findings.progress.failed:
-                case.blocked = findings
-            self._conclude(case, decision, findings)
+                watched.blocked = findings
+            self._conclude(watched, decision, findings)
 
-    def _carry_out(self, case: _Watched, decision: Decision, progress: Progress) -> None:
+    def _carry_out(self, watched: _Watched, decision: Decision, progress: Progress) -> None:
         if decision.move is Move.EXAMINE:
-            case.examining = True
-            self.job.watch(self, self._examine(case, last=case.stalls.is_ending(progress)))
+            watched.examining = True
+            self.spawn(self._examine(watched, last=watched.stalls.is_ending(progress)))
         elif decision.move is Move.CLEAR:
             self._suspect(None)
             self.job.emit("hang_cleared", summary=decision.because)
-        elif decision.move is Move.END_LATE and case.blocked is not None:
-            self._end(case.generation, case.blocked, decision.because)
+        elif decision.move is Move.END_LATE and watched.blocked is not None:
+            self._end(watched.generation, watched.blocked, decision.because)
 
-    def _conclude(self, case: _Watched, decision: Decision, findings: Findings) -> None:
+    def _conclude(self, watched: _Watched, decision: Decision, findings: Findings) -> None:
         job, (move, because) = self.job, decision
         if move is Move.END:
-            self._end(case.generation, findings, because)
+            self._end(watched.generation, findings, because)
         elif move is Move.SUSPECT:
             self._suspect(
                 findings.fault("", Certainty.CIRCUMSTANTIAL) if findings.diagnosis.culprits else None
             )
-            job.emit("hang_suspected", "warning", **findings.fields(because))
+            job.emit("hang_suspected", **findings.fields(because))
         elif move is Move.LINGER:
             job.emit("job_lingering", **findings.fields(because))
         elif move is Move.UNSEEN and not self._said_unseen:
             self._said_unseen = True
-            job.emit("no_progress_seen", "warning", summary=because, evidence=findings.evidence())
+            job.emit("no_progress_seen", summary=because, evidence=findings.evidence())
 
     def _suspect(self, fault: Fault | None) -> None:
-        assert self.job.leading is not None
-        self.job.leading.lead.suspected = fault
+        assert self.job.lead is not None
+        self.job.lead.suspected = fault
 
     def _end(self, generation: int, findings: Findings, because: str) -> None:
         job = self.job
-        assert job.leading is not None
         fields: dict[str, Any] = findings.fields(because)
         self._report_ahead = asyncio.get_running_loop().call_later(
             REPORT_AHEAD_S,
-            lambda: job.emit("hang_confirmed", "warning", **fields, action="Waiting for the ranks to stop."),
+            lambda: job.emit("hang_confirmed", **fields, action="Waiting for the ranks to stop."),
         )
-        job.leading.declare(findings.fault(because, Certainty.PROVEN), generation)
-        job.watch(self, keep(job, generation, findings.files, announce=False))
+        job.declare(findings.fault(because, Certainty.PROVEN), generation)
+        self.spawn(keep(job, generation, findings.files, announce=False))

@@ -1,25 +1,19 @@
 """Keep the evidence of every incident in the lead's log folder."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ...protocol.events import Event, encode
 from ...telemetry.log import render
-from .base import Watcher
-
-if TYPE_CHECKING:
-    from ..job import Job
+from .base import JobView, Watcher
 
 # The next generation starts first.
 DELAY_S = 0.3
 
 
-class Evidence(Watcher):
+class IncidentFiles(Watcher):
     def on_incident(self, event: Event) -> None:
         def files() -> dict[str, bytes]:
             text = json.dumps(json.loads(encode(event)), indent=1)
@@ -28,11 +22,11 @@ class Evidence(Watcher):
                 "incident.txt": f"{render(event)}\n".encode(errors="backslashreplace"),
             }
 
-        self.job.watch(self, keep(self.job, event["generation"], files, announce=True))
+        self.spawn(keep(self.job, event["generation"], files, announce=True))
 
 
 async def keep(
-    job: Job, generation: int, files: Callable[[], Mapping[str, bytes]], *, announce: bool
+    job: JobView, generation: int, files: Callable[[], Mapping[str, bytes]], *, announce: bool
 ) -> None:
     """Write files to a generation's log folder, which may be on a slow disk."""
     if (folder := job.launcher.output.folder(generation)) is None:
@@ -48,7 +42,7 @@ async def keep(
         await asyncio.to_thread(write)
     except OSError as error:
         summary = f"The evidence cannot be written to {folder}: {error.strerror}."
-        job.emit("evidence_not_kept", "warning", generation=generation, summary=summary)
+        job.emit("evidence_not_kept", generation=generation, summary=summary)
     else:
         if announce:
             summary = f"The evidence is in {folder}."

@@ -1,57 +1,50 @@
 """Raise one alert when a reported loss turns NaN or infinite, and ask for a stress round."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from math import inf
-from typing import TYPE_CHECKING
 
 from ...policy.losses import Sighting, alert, broken_loss
-from ...protocol.cluster import Note
 from ...protocol.events import Event
-from .base import Watcher
+from .base import JobView, Topic, Watcher
+from .verdicts import RUN_ROUND
 
-if TYPE_CHECKING:
-    from ..job import Job
-
-# The first rank's report may arrive after those of the ranks that it has infected.
+# The first rank's report may arrive after those of the ranks to which it has spread.
 GATHER_S = 1.0
 # Within a generation, a loss must have been finite for this long to raise another alert.
 QUIET_S = 600.0
 
+NON_FINITE = Topic("non_finite", Sighting)
+
 
 class Losses(Watcher):
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: JobView) -> None:
         super().__init__(job)
         self._broken: dict[int, tuple[int, float]] = {}  # by rank: the generation and time of the last
         self._alerted = -1, -inf
         self._sightings: list[Sighting] = []
+        self.from_nodes(NON_FINITE, self._collect)
 
     def on_rank_event(self, event: Event) -> None:
         if event["event"] == "metrics" and (broken := broken_loss(event["values"])):
             rank, now = event["rank"], (event["generation"], time.monotonic())
             if _is_news(now, self._broken.get(rank, (-1, -inf))):
-                self.job.tell_lead("non_finite", [event["step"], rank, *broken])
+                self.job.tell_lead(NON_FINITE, Sighting(event["step"], rank, *broken))
             self._broken[rank] = now
 
-    def on_note(self, note: Note, sender: str | None) -> None:
-        if note.topic != "non_finite" or sender is None:
-            return
-        if _is_news(now := (note.generation, time.monotonic()), self._alerted):
+    def _collect(self, sighting: Sighting, sender: str) -> None:
+        if _is_news(now := (self.job.report.ran, time.monotonic()), self._alerted):
             self._alerted, self._sightings = now, []
-            self.job.tell_nodes("stress")
-            self.job.watch(self, self._alert(note.generation, self._sightings))
+            self.job.tell_nodes(RUN_ROUND, None)
+            self.spawn(self._alert(now[0], self._sightings))
         if now[1] - self._alerted[1] < 10 * GATHER_S:
-            self._sightings.append(Sighting(*note.body))
+            self._sightings.append(sighting)
 
     async def _alert(self, generation: int, sightings: list[Sighting]) -> None:
-        world_size = self.job.order.world_size if self.job.order else 0
+        world_size = self.job.lead.order.world_size if self.job.lead else 0
         await asyncio.wait([self.job.outcome], timeout=GATHER_S)
         fields = alert(sightings, world_size)
-        self.job.emit(
-            "non_finite", "error", generation=generation, action="Asked for a stress round.", **fields
-        )
+        self.job.emit("non_finite", generation=generation, action="Asked for a stress round.", **fields)
 
 
 def _is_news(now: tuple[int, float], last: tuple[int, float]) -> bool:

@@ -4,11 +4,9 @@ import json
 import os
 import sys
 
-from ... import nccl, processes
+from ... import nccl
 
 
 def main() -> None:
-    folder, daemon = sys.argv[1:]
-    processes.die_with(int(daemon))
     os.nice(19)
-    print(json.dumps(nccl.summarize([folder])))
+    print(json.dumps(nccl.summarize([sys.argv[1]])))

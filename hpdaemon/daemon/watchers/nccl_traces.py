@@ -10,7 +10,7 @@ import zlib
 from itertools import accumulate, pairwise
 from typing import Any
 
-from ... import nccl, processes
+from ... import nccl
 from ...nccl.log import Log
 from ...nccl.members import communicator_names
 from ...nccl.sources import find
@@ -52,7 +52,5 @@ def compare(packs: list[str]) -> dict[str, Any]:
 
 
 def main() -> None:
-    task, daemon = sys.argv[1:]
-    processes.die_with(int(daemon))
     arguments = json.load(sys.stdin)
-    json.dump(pack(**arguments) if task == "pack" else compare(**arguments), sys.stdout)
+    json.dump(pack(**arguments) if sys.argv[1] == "pack" else compare(**arguments), sys.stdout)

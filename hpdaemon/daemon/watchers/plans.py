@@ -5,9 +5,7 @@ import json
 
 from ... import planner
 from ...launch.spec import Placement
-from ...protocol.cluster import Order
-from ..job import Job
-from .base import Watcher
+from .base import JobView, Watcher
 
 _OWN_VARIABLES = ("dp", "tp", "pp", "cp", "ep", "micro_batch_size", "grad_accum")
 
@@ -15,21 +13,22 @@ _OWN_VARIABLES = ("dp", "tp", "pp", "cp", "ep", "micro_batch_size", "grad_accum"
 class Plans(Watcher):
     """Every node computes the strategy for itself. The link has checked that they hold the same plan file."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: JobView) -> None:
         super().__init__(job)
         self._strategies: dict[int, dict[str, object] | None] = {}
 
     async def prepare(self, place: Placement) -> None:
         assert self.job.spec.plan is not None
         if place.nodes not in self._strategies:
+            plan = planner.NormalizedConfig.from_dict(self.job.spec.plan)
             self._strategies[place.nodes] = await asyncio.to_thread(
-                planner.plan_for, self.job.spec.plan, place.nodes, self.job.spec.launch.ranks
+                planner.plan_for, plan, place.nodes, self.job.spec.launch.ranks
             )
 
-    def environment(self, order: Order, place: Placement) -> dict[str, str]:
+    def environment(self, place: Placement) -> dict[str, str]:
         strategy = self._strategies[place.nodes]
         assert strategy is not None, "the job runs only on sizes that have a plan"
-        if self.job.leading is not None:
+        if self.job.lead is not None:
             layout = " ".join(f"{name}={strategy[name]}" for name in _OWN_VARIABLES)
             summary = f"The strategy for {place.world_size} devices is {layout}."
             self.job.emit("plan_chosen", world_size=place.world_size, strategy=strategy, summary=summary)

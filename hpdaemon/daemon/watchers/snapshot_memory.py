@@ -4,58 +4,72 @@ Ranks are never held up on their way out. What they left in memory is written to
 only when this node will start no more of them.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import json
-import os
 import shutil
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from ... import bootstrap, processes
-from ...launch.ranks import Ranks
+from ... import children
 from ...launch.spec import Placement
-from ...protocol.cluster import Note, Order
 from ...protocol.events import Event
 from ...protocol.saved_state import LEAVING, SETUP_VARIABLE, RestoreRecord, Setup, Taint, drafts_of, slots_of
-from .base import Watcher
+from .base import JobView, Topic, Watcher
 
-if TYPE_CHECKING:
-    from ..job import Job
+#: For the creation or removal of an empty file in the snapshot folder.
+FOLDER_TIMEOUT_S = 5.0
 
 _CHECKS = ("aic", "hccs", "model")
+_SLOTS = "snapshot-"  # how their names in the keeper begin
 
 
-class Snapshots(Watcher):
-    def __init__(self, job: Job) -> None:
+@dataclass(frozen=True)
+class Corruption:
+    check: str | None
+    step: int | None
+
+    @classmethod
+    def of(cls, check: object, step: object) -> "Corruption":
+        return cls(str(check) if check in _CHECKS else None, step if type(step) is int else None)
+
+
+TAINT = Topic("taint", Corruption)
+
+
+class SnapshotMemory(Watcher):
+    def __init__(self, job: JobView) -> None:
         super().__init__(job)
-        launch = job.spec.launch
-        self._memory = Path(job.launcher.scratch, "state")
-        self._setup = Setup.of(job.node.settings, launch.argv)._replace(grace_s=launch.shutdown_timeout_s)
-        self._slots: list[int] = []
+        launch, settings = job.spec.launch, self.settings.model_copy(update={"job": job.spec.given_name})
+        self._setup = Setup.of(settings, launch.argv)._replace(grace_s=launch.shutdown_timeout_s)
+        self._keeper = job.node.keeper
         self._leaving = asyncio.Lock()
-        self._closed = asyncio.ensure_future(job.closed.wait())
-        self._closed.add_done_callback(lambda _: self._free())
+        self.from_lead(TAINT, lambda found: self._taint(found, durably=False))
+
+    @property
+    def _memory(self) -> Path:
+        return Path(self.job.launcher.scratch, "state")
 
     async def prepare(self, place: Placement) -> None:
         async with self._leaving:  # a spare that is needed again may still be writing
-            if self._slots:
+            slots = [
+                path for rank in range(self.job.spec.launch.ranks) for path in slots_of(self._memory, rank)
+            ]
+            if slots[-1].is_symlink():
                 return
-            # No name holds this memory, only our descriptors. So the kernel frees it even after a SIGKILL.
+            await self.close()  # the folder may have been cleaned, and the slots' labels with it
+            # No name holds this memory, only descriptors. So the kernel frees it even after a SIGKILL.
             try:
                 self._memory.mkdir()
-                for local_rank in range(self.job.spec.launch.ranks):
-                    for path in slots_of(self._memory, local_rank):
-                        self._slots.append(processes.memory_file("hpdaemon-state"))
-                        path.symlink_to(f"/proc/{os.getpid()}/fd/{self._slots[-1]}")
+                for path in slots:
+                    self._keeper.memory_file(_SLOTS + path.name)
+                    path.symlink_to(self._keeper.path(_SLOTS + path.name))
             except OSError:
-                self._free()  # a rank that misses it says so
+                await self.close()  # a rank that misses it says so
 
-    def environment(self, order: Order, place: Placement) -> dict[str, str]:
+    def environment(self, place: Placement) -> dict[str, str]:
         setup = self._setup._replace(
             memory=str(self._memory), first_rank=place.first_rank, world_size=place.world_size
         )
@@ -63,38 +77,40 @@ class Snapshots(Watcher):
 
     def on_rank_event(self, event: Event) -> None:
         if event["event"] == "stress_round" and event.get("verdict") == "sdc" and event.get("fatal"):
-            self._taint(event.get("check"), event.get("step"))
+            self._taint(Corruption.of(event.get("check"), event.get("step")))
 
     def on_incident(self, event: Event) -> None:
         if event.get("cause") == "sdc":
-            found = {"check": event["evidence"].get("check"), "step": event.get("step")}
-            self._taint(**found)
-            self.job.tell_nodes("taint", found)
+            self._taint(found := Corruption.of(event["evidence"].get("check"), event.get("step")))
+            self.job.tell_nodes(TAINT, found)
 
-    def on_note(self, note: Note, sender: str | None) -> None:
-        if note.topic == "taint" and sender is None:
-            self._taint(note.body["check"], note.body["step"], durably=False)
-
-    async def after(self, ranks: Ranks) -> None:
-        if RestoreRecord.read(self._memory) is None or not await self._were_the_last(ranks):
+    async def after(self, place: Placement) -> None:
+        if RestoreRecord.read(self._memory) is None or not await self._was_the_last(place):
             return
         async with self._leaving:
             restore = RestoreRecord.read(self._memory)
-            try:
-                if restore and restore.folder and any(self._memory.glob("*.label")):
-                    async with _announced(
-                        drafts_of(Path(restore.folder), restore.restore_id), ranks.place.first_rank
-                    ):
-                        await self._write_last_copy(restore)
-            finally:
-                self._free()
+            if restore and restore.folder and any(self._memory.glob("*.label")):
+                await self._write_last_copy(restore, Path(restore.folder), place)
+            await self.close()
 
-    async def _were_the_last(self, ranks: Ranks) -> bool:
+    async def close(self) -> None:
+        """Free the memory, which takes about 0.2 s for each GiB."""
+        names = self._keeper.names(_SLOTS)
+
+        def free() -> None:
+            shutil.rmtree(self._memory, ignore_errors=True)
+            for name in names:
+                self._keeper.release(name)
+
+        if names:
+            await asyncio.to_thread(free)
+
+    async def _was_the_last(self, place: Placement) -> bool:
         """Wait until this node has new ranks, or is known to get none."""
         job, changed = self.job, asyncio.Event()
         job.node.on_change.append(changed.set)
         try:
-            while job.ranks in (None, ranks):
+            while job.ranks is None or job.ranks.place is place:
                 if job.state in ("stopping", "spare"):
                     return True
                 await changed.wait()
@@ -103,65 +119,60 @@ class Snapshots(Watcher):
             job.node.on_change.remove(changed.set)
         return False
 
-    def _free(self) -> None:
-        shutil.rmtree(self._memory, ignore_errors=True)
-        while self._slots:
-            os.close(self._slots.pop())
-
-    def _taint(self, check: object, step: object, *, durably: bool = True) -> None:
+    def _taint(self, found: Corruption, *, durably: bool = True) -> None:
         if (restore := RestoreRecord.read(self._memory)) is None:
             return
-        taint = Taint(
-            restore.restore_id, step if type(step) is int else 0, str(check) if check in _CHECKS else "any"
-        )
+        taint = Taint(restore.restore_id, found.step or 0, found.check or "any")
         if durably and restore.folder is not None:
-            self.job.watch(self, self._record(taint, Path(restore.folder)))
+            self.spawn(self._record(taint, Path(restore.folder)))
         taint.record(self._memory)
 
     async def _record(self, taint: Taint, folder: Path) -> None:
-        try:
-            await asyncio.to_thread(taint.record, folder)
-        except OSError as error:
-            self._complain(taint.message(folder, str(error.strerror)))
+        if (error := await _in_folder(lambda: taint.record(folder))) is not None:
+            self._say_not_copied(taint.message(folder, error.strerror or "it does not answer"))
 
-    async def _write_last_copy(self, restore: RestoreRecord) -> None:
-        launcher = self.job.launcher
-        process = await asyncio.create_subprocess_exec(
-            *bootstrap.command(launcher.spec.python or sys.executable, "snapshots.last_copy"),
-            json.dumps([str(self._memory), launcher.spec.ranks, self._setup.keep, os.getpid()]),
-            env=launcher.environment,
-            stdin=asyncio.subprocess.DEVNULL,
-            stdout=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.PIPE,
-            start_new_session=True,  # a second Ctrl-C is not meant for it
-        )
+    async def _write_last_copy(self, restore: RestoreRecord, folder: Path, place: Placement) -> None:
+        launch, earlier = self.job.spec.launch, f"Earlier ones in {folder} are whole."
+        arguments = str(self._memory), str(launch.ranks), str(self._setup.keep)
         try:
-            told, errors = await process.communicate()
+            async with _marked_as_leaving(drafts_of(folder, restore.restore_id), place.first_rank):
+                done = await children.run(
+                    launch.python or sys.executable, "snapshots.last_copy", *arguments, timeout_s=None
+                )
         except asyncio.CancelledError:
-            process.kill()
-            await process.wait()
-            self._complain(f"Time ran out for the last copy. Earlier ones in {restore.folder} are whole.")
+            self._say_not_copied(
+                f"Time ran out for the last copy: {folder} is slow, or does not answer. {earlier}"
+            )
             raise
-        for line in told.splitlines():
-            with contextlib.suppress(ValueError, TypeError):  # a library's own chatter
+        for line in done.stdout.splitlines():
+            with contextlib.suppress(ValueError, TypeError):  # a library's own output
                 event, level, fields = json.loads(line)
                 self.job.emit(event, level, **fields)
-        if process.returncode:
-            why = errors.decode(errors="replace").strip().rpartition("\n")[2] or f"code {process.returncode}"
-            self._complain(f"The last copy failed ({why}). Earlier ones in {restore.folder} are whole.")
+        if done.code:
+            self._say_not_copied(
+                f"The last copy failed ({done.last_error or f'code {done.code}'}). {earlier}"
+            )
 
-    def _complain(self, summary: str) -> None:
-        self.job.emit("state_not_copied", "error", summary=summary)
+    def _say_not_copied(self, summary: str) -> None:
+        self.job.emit("state_not_copied", summary=summary)
+
+
+async def _in_folder(action: Callable[[], None]) -> OSError | None:
+    """An action that is too slow goes on in its thread."""
+    try:
+        async with asyncio.timeout(FOLDER_TIMEOUT_S):
+            await asyncio.to_thread(action)
+    except OSError as error:
+        return error
+    return None
 
 
 @contextlib.asynccontextmanager
-async def _announced(drafts: Path, first_rank: int) -> AsyncIterator[None]:
-    """If the job goes on without this node, its next ranks wait for as long as this sign is there."""
-    sign = drafts / f"{LEAVING}{first_rank}"
-    with contextlib.suppress(OSError):
-        await asyncio.to_thread(sign.touch)
+async def _marked_as_leaving(drafts: Path, first_rank: int) -> AsyncIterator[None]:
+    """If the job goes on without this node, its next ranks wait for as long as this file is there."""
+    mark = drafts / f"{LEAVING}{first_rank}"
+    await _in_folder(mark.touch)
     try:
         yield
     finally:
-        with contextlib.suppress(OSError):
-            await asyncio.to_thread(sign.unlink)
+        await _in_folder(mark.unlink)

@@ -1,35 +1,35 @@
 """Each node sums up its ranks' work and waits, a window of steps at a time. The lead compares them."""
 
-from __future__ import annotations
-
 import asyncio
-from typing import TYPE_CHECKING, Any
 
 from ...launch.progress import queued_s, timed_steps
-from ...launch.ranks import Rank, Ranks
+from ...launch.rank import Rank
+from ...launch.ranks import Ranks
 from ...launch.spec import Placement
 from ...policy.stragglers import Race, Sample, sample
 from ...protocol import progress
-from ...protocol.cluster import Note, Order
 from ...protocol.progress import TIMED_STEPS, WINDOW_STEPS
-from .base import Watcher
-
-if TYPE_CHECKING:
-    from ..job import Job
+from .base import JobView, Topic, Watcher
 
 TICK_S = 0.25
 
+#: A rank, and then the fields of its `Sample`.
+Row = tuple[int, float, float, float, float, float]
+#: The windows that have ended, each with its number.
+WORK = Topic("work", list[tuple[int, list[Row]]])
+
 
 class Stragglers(Watcher):
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: JobView) -> None:
         super().__init__(job)
         self._race = Race(0)
+        self.from_nodes(WORK, self._compare)
 
-    def environment(self, order: Order, place: Placement) -> dict[str, str]:
-        self._race = Race(place.world_size)
+    def environment(self, place: Placement) -> dict[str, str]:
         return {progress.WAITS_VARIABLE: "1"} if place.world_size > 1 else {}
 
     async def during(self, ranks: Ranks) -> None:
+        self._race = Race(ranks.place.world_size)
         told, queued = 0, dict.fromkeys(ranks.all, 0.0)
         while ranks.place.world_size > 1 and not ranks.stopping:
             await asyncio.sleep(TICK_S)
@@ -40,17 +40,16 @@ class Stragglers(Watcher):
                 steps = (ended - told) * WINDOW_STEPS
                 a_step = {rank: max(queued[rank] - before[rank], 0.0) / steps for rank in ranks.all}
                 windows = range(max(told, ended - progress.RING_STEPS // WINDOW_STEPS), ended)
-                self.job.tell_lead("work", [[window, _read(window, a_step)] for window in windows])
+                self.job.tell_lead(WORK, [(window, _read(window, a_step)) for window in windows])
             told = ended
 
-    def on_note(self, note: Note, sender: str | None) -> None:
-        if note.topic == "work" and sender is not None:
-            for window, rows in note.body:
-                if fields := self._race.add(window, {rank: Sample(*figures) for rank, *figures in rows}):
-                    self.job.emit("straggler", "warning", **fields)
+    def _compare(self, windows: list[tuple[int, list[Row]]], sender: str) -> None:
+        for window, rows in windows:
+            if fields := self._race.add(window, {row[0]: Sample(*row[1:]) for row in rows}):
+                self.job.emit("straggler", **fields)
 
 
-def _read(window: int, queued: dict[Rank, float]) -> list[list[Any]]:
+def _read(window: int, queued: dict[Rank, float]) -> list[Row]:
     steps = progress.timed_steps_of(window)
     samples = ((rank.rank, sample(timed_steps(rank, steps), seconds)) for rank, seconds in queued.items())
-    return [[rank, *figures] for rank, figures in samples if figures is not None]
+    return [(rank, *figures) for rank, figures in samples if figures is not None]

@@ -5,11 +5,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ...protocol import rank as shared
-from ...protocol.cluster import EXIT_QUARANTINED, Certainty, Fault, Note
+from ...protocol.cluster import EXIT_QUARANTINED, Certainty, Fault
 from ...protocol.events import Event
-from .base import Watcher
+from .base import JobView, Topic, Watcher
 
 INCONCLUSIVE_IN_A_ROW = 3
+#: From any node, and through the lead to all of them, since some checks need every rank.
+RUN_ROUND = Topic("stress", type(None))
 
 
 class Inconclusives:
@@ -33,13 +35,15 @@ class Inconclusives:
         if self._streaks[key] == INCONCLUSIVE_IN_A_ROW:
             summary = f"{INCONCLUSIVE_IN_A_ROW} {check} rounds in a row on {who} gave no verdict: "
             summary += str(result.get("reason"))
-            self._alert("stress_inconclusive", "warning", summary=summary, check=check, **where)
+            self._alert("stress_inconclusive", summary=summary, check=check, **where)
 
 
 def corruption(result: Mapping[str, Any]) -> Fault:
     named = result.get("culprits")
     culprits = tuple(rank for rank in named if type(rank) is int) if isinstance(named, list) else ()
-    where = f"on rank {', '.join(map(str, culprits))}" if culprits else "that it cannot pin on one rank"
+    where = (
+        f"on rank {', '.join(map(str, culprits))}" if culprits else "that cannot be attributed to one rank"
+    )
     summary = f"The {result.get('check')} check found silent data corruption {where}: {result.get('reason')}"
     summary = summary.rstrip(".") + "."
     suspect = result.get("suspect_steps")
@@ -50,18 +54,18 @@ def corruption(result: Mapping[str, Any]) -> Fault:
 
 
 class Verdicts(Watcher):
+    def __init__(self, job: JobView) -> None:
+        super().__init__(job)
+        self._inconclusives = Inconclusives(job.emit)
+        self.from_nodes(RUN_ROUND, lambda *_: job.tell_nodes(RUN_ROUND, None))
+        self.from_lead(RUN_ROUND, self._ask_ranks)
+
     def on_rank_event(self, event: Event) -> None:
         if event["event"] == "stress_round":
-            self.job.inconclusives.count(event)
+            self._inconclusives.count(event)
             if event.get("verdict") == "sdc" and event.get("fatal"):
                 self.job.fail(corruption(event))
 
-    def on_note(self, note: Note, sender: str | None) -> None:
-        """`ctl stress` on one node asks every node, since some checks need all ranks."""
-        if note.topic != "stress":
-            return
-        if sender is not None:
-            self.job.tell_nodes("stress")
-        elif self.job.ranks is not None:
-            for rank in self.job.ranks.all:
-                rank.page[shared.ROUNDS_ASKED] += 1
+    def _ask_ranks(self, _: None) -> None:
+        for rank in self.job.ranks.all if self.job.ranks else ():
+            rank.page[shared.ROUNDS_ASKED] += 1

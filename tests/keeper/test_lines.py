@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpdaemon.launch.lines import MAX_LINE_BYTES, Splitter
+from hpdaemon.keeper.lines import MAX_LINE_BYTES, Splitter
 
 pieces = st.sampled_from([b"\n", b"\xff", b"a", b"x" * (MAX_LINE_BYTES - 1), b"y" * (3 * MAX_LINE_BYTES)])
 

@@ -1,0 +1,46 @@
+"""One rank, as its daemon sees it."""
+
+import math
+from dataclasses import dataclass, field
+
+from ..policy import blame
+from ..protocol import progress
+from ..protocol import rank as shared
+from .crash_report import CrashReport, read_crash_report
+
+
+@dataclass(eq=False)
+class RankProcess:
+    """What the next daemon needs. Times are monotonic."""
+
+    pid: int | None = None
+    code: int | None = None
+    exited_at: float = math.inf
+    signalled_at: float | None = None
+    our_signals: set[int] = field(default_factory=set)
+
+
+@dataclass(eq=False, kw_only=True)
+class Rank(RankProcess):
+    rank: int
+    local_rank: int
+    page_path: str = ""
+    page: memoryview = field(default_factory=lambda: shared.open_page(None))
+    error_file: str | None = None
+
+    @property
+    def alive(self) -> bool:
+        return self.pid is not None and self.code is None
+
+    def ending(self) -> blame.Ending:
+        failed_at = self.page[shared.FAILED_AT] / 1e9
+        at = failed_at or (not self.code and self.page[shared.RETURNED_AT] / 1e9) or self.exited_at
+        recorded = self.error_file if self.code and self.code > 0 else None
+        crash = read_crash_report(self.page_path, recorded) if failed_at or self.code else CrashReport()
+        since = self.page[progress.BLOCKED_SINCE]
+        blocked_s = self.exited_at - since / 1e9 if since > self.page[shared.STEP_AT] else 0.0
+        timeout_s = self.page[progress.GROUP_TIMEOUT_MS] / 1000 or math.inf
+        signals = frozenset(self.our_signals)
+        return blame.Ending(
+            self.rank, self.code, at, *crash, self.signalled_at, signals, blocked_s, timeout_s
+        )

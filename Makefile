@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-BENCHMARKS ?= supervision cluster stress hangs snapshots delivery aggregator metrics nccl
+BENCHMARKS ?= supervision keeper cluster stress hangs snapshots delivery aggregator metrics nccl
 
 # Without cached bytecode, every rank that a test starts would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE

@@ -31,7 +31,7 @@ def _run() -> None:
     sys.modules[ALIAS] = package = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(package)
     if parent := os.environ.pop(PARENT_VARIABLE, None):
-        importlib.import_module(f"{ALIAS}.processes").die_with(int(parent))
+        importlib.import_module(f"{ALIAS}.processes").die_with_ancestor(int(parent))
     importlib.import_module(f"{ALIAS}.{sys.argv.pop(1)}").main()
 
 

@@ -6,6 +6,8 @@ import mmap
 import os
 import resource
 import signal
+import threading
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
@@ -69,6 +71,19 @@ def status(pid: int) -> tuple[str, int | None] | None:
         return None
     ended = fields[0] == b"Z" and int(fields[17]) == 1  # the main thread is a zombie before the others end
     return fields[0].decode(), os.waitstatus_to_exitcode(int(fields[49])) if ended else None
+
+
+def die_with_ancestor(ancestor: int) -> None:
+    """The same if a wrapper script, such as a `PYTHON_EXEC` that does not `exec`, may be in between."""
+
+    def watch() -> None:
+        while os.path.exists(f"/proc/{ancestor}/exe"):
+            time.sleep(0.2)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != ancestor:
+        threading.Thread(target=watch, daemon=True).start()
 
 
 def _read_all(name: str) -> Iterator[tuple[int, bytes]]:

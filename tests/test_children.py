@@ -97,3 +97,17 @@ def test_the_child_ends_with_a_parent_that_is_killed_even_if_it_holds_the_gil(ch
 async def test_a_python_that_cannot_be_run_raises():
     with pytest.raises(FileNotFoundError):
         await children.run("/no/python", "stress.child", timeout_s=60)
+
+
+def test_behind_a_wrapper_script_the_child_runs_and_ends_with_its_caller(child_does, tmp_path):
+    child = child_does("note(os.getpid()); time.sleep(150)")
+    (wrapper := tmp_path / "python").write_text(f'#!/bin/sh\n{sys.executable} "$@"\nexit $?\n')
+    wrapper.chmod(0o755)
+    arguments = [str(wrapper), *CHILD[1:]]
+    code = f"import asyncio, hpdaemon.children as c; asyncio.run(c.run(*{arguments!r}, timeout_s=None))"
+    with subprocess.Popen([sys.executable, "-c", code]) as parent:
+        try:
+            pid = child()
+        finally:
+            parent.kill()
+    wait_for(lambda: not alive(pid))

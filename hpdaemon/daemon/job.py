@@ -395,7 +395,7 @@ class Job:
                         f"{self.report.name} lost its link to the lead, and its ranks made no more steps."
                     )
                     culprits = tuple(rank.rank for rank in ranks.all)
-                    self.fail(Fault("node_lost", culprits, summary, EXIT_FAILED, Certainty.BARE))
+                    self.fail(Fault("node_lost", culprits, summary, EXIT_FAILED, Certainty.EXIT_CODE_ONLY))
             elif leadless_s >= rules.join_timeout_s:
                 self.end(
                     Outcome(EXIT_FAILED, f"Gave up after {leadless_s:.0f} s without a lead.", finished=False)

@@ -100,7 +100,7 @@ class Service:
         node.on_change.append(self._on_change)
         self._stop_signals = signals.handle(daemon, (), self._on_signal)
         async with daemon.running(attaching=attached.predecessor is not None):
-            chores = [
+            tasks = [
                 node.spawn("heartbeat", self._stay_alive()),
                 node.spawn("idle rounds", self._idle_rounds()),
             ]
@@ -117,8 +117,8 @@ class Service:
                 await self._running
             if self._writing is not None:
                 await asyncio.wait([self._writing], timeout=DISK_TIMEOUT_S)
-            chores[1].cancel()
-            await asyncio.wait(chores[1:], timeout=DISK_TIMEOUT_S)
+            tasks[1].cancel()
+            await asyncio.wait(tasks[1:], timeout=DISK_TIMEOUT_S)
             self._keeper.tell(messages.Quit())
 
     async def _take_state_folder(self) -> None:

@@ -17,7 +17,7 @@ def handle(
     def stop(number: signal.Signals) -> None:
         nonlocal interrupted
         if daemon.job is not None and daemon.job.ranks is not None:
-            daemon.job.ranks.excuse(number)
+            daemon.job.ranks.expect_signal(number)
             if interrupted and number == signal.SIGINT:  # a second Ctrl-C
                 daemon.job.ranks.kill()
         interrupted |= number == signal.SIGINT

@@ -32,7 +32,7 @@ class Rank(RankProcess):
     def alive(self) -> bool:
         return self.pid is not None and self.code is None
 
-    def ending(self) -> blame.Ending:
+    def ending(self) -> blame.RankExit:
         failed_at = self.page[shared.FAILED_AT] / 1e9
         at = failed_at or (not self.code and self.page[shared.RETURNED_AT] / 1e9) or self.exited_at
         recorded = self.error_file if self.code and self.code > 0 else None
@@ -41,6 +41,6 @@ class Rank(RankProcess):
         blocked_s = self.exited_at - since / 1e9 if since > self.page[shared.STEP_AT] else 0.0
         timeout_s = self.page[progress.GROUP_TIMEOUT_MS] / 1000 or math.inf
         signals = frozenset(self.our_signals)
-        return blame.Ending(
+        return blame.RankExit(
             self.rank, self.code, at, *crash, self.signalled_at, signals, blocked_s, timeout_s
         )

@@ -219,7 +219,7 @@ class Ranks:
             self.state.stopping_since, self.state.stop_signal = time.monotonic(), int(number)
             self._plan_stop()
 
-    def excuse(self, number: int) -> None:
+    def expect_signal(self, number: int) -> None:
         """The daemon got this signal. Whoever sent it, as Slurm does, may have sent it to the ranks too."""
         for rank in self.all:
             rank.our_signals.add(int(number))
@@ -235,7 +235,7 @@ class Ranks:
         timeout_s, loop = self._launcher.spec.shutdown_timeout_s, asyncio.get_running_loop()
         unsignalled = [rank for rank in self.all if rank.signalled_at is None]
         failing = [
-            rank for rank in unsignalled if blame.certainty(rank.ending()) not in (None, Certainty.ECHO)
+            rank for rank in unsignalled if blame.certainty(rank.ending()) not in (None, Certainty.SECONDARY)
         ]
         self._signal([rank for rank in unsignalled if rank not in failing], number)
         self._timers += [

@@ -53,7 +53,7 @@ async def query_status(rank: Rank, *, last: bool) -> RankStatus:
         step=rank.page[shared.STEP],
         returned=bool(rank.page[shared.RETURNED_AT]),
         error=error,
-        echo=blame.certainty(ending) is Certainty.ECHO,
+        echo=blame.certainty(ending) is Certainty.SECONDARY,
     )
 
 

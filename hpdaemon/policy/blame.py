@@ -31,7 +31,7 @@ _OUT_OF_MEMORY = re.compile(
 
 
 @dataclass(frozen=True)
-class Ending:
+class RankExit:
     """How one rank failed or exited, which it may still be doing. Times are on its node's monotonic clock."""
 
     rank: int
@@ -58,15 +58,15 @@ def signal_name(number: int) -> str:
         return f"signal {number}"
 
 
-def certainty(ending: Ending) -> Certainty | None:
+def certainty(ending: RankExit) -> Certainty | None:
     """How likely this ending is a root cause. None if the rank succeeded, or we stopped it."""
     after_our_signal = ending.signalled_at is not None and ending.at >= ending.signalled_at
     if ending.code == 0:
         return None
     if ending.own_code and not after_our_signal:
         if any(_PEER_FAILURE.search(error) for error in ending.errors[-1:]):
-            return Certainty.ECHO
-        return Certainty.ORIGINAL if ending.errors else Certainty.BARE
+            return Certainty.SECONDARY
+        return Certainty.ORIGINAL if ending.errors else Certainty.EXIT_CODE_ONLY
     if ending.code is None or -ending.code in ending.our_signals:
         return None
     if ending.code == -signal.SIGKILL:
@@ -74,18 +74,20 @@ def certainty(ending: Ending) -> Certainty | None:
     if after_our_signal:
         return None
     if _aborted_by_watchdog(ending):
-        return Certainty.ECHO
-    return Certainty.ORIGINAL if ending.code < 0 and ending.code != -signal.SIGABRT else Certainty.BARE
+        return Certainty.SECONDARY
+    return (
+        Certainty.ORIGINAL if ending.code < 0 and ending.code != -signal.SIGABRT else Certainty.EXIT_CODE_ONLY
+    )
 
 
-def first_fault(endings: Iterable[Ending], *, oom_killed: bool = False) -> Fault | None:
+def first_fault(endings: Iterable[RankExit], *, oom_killed: bool = False) -> Fault | None:
     """The likeliest root cause among one node's ranks. `oom_killed`: the kernel just killed for memory."""
     endings = list(endings)
     failed = [(ending, level) for ending in endings if (level := certainty(ending)) is not None]
     if not failed:
         return None
-    ending, level = min(failed, key=lambda pair: (pair[1] is Certainty.ECHO, _failed_at(pair[0])))
-    if level is not Certainty.ECHO:
+    ending, level = min(failed, key=lambda pair: (pair[1] is Certainty.SECONDARY, _failed_at(pair[0])))
+    if level is not Certainty.SECONDARY:
         return _describe(ending, level, oom_killed)
     secondary = _describe(ending, level, oom_killed=False)
     early = [other for other in endings if not other.code and not other.own_code and other.at < ending.at]
@@ -99,18 +101,18 @@ def left_early(ranks: Sequence[int], secondary: Fault) -> Fault:
     )
 
 
-def _aborted_by_watchdog(ending: Ending) -> bool:
+def _aborted_by_watchdog(ending: RankExit) -> bool:
     """NCCL's watchdog aborts the ranks that wait. An abort that comes too soon for that is the rank's own."""
     aborted = ending.code == -signal.SIGABRT and not ending.own_code
     return aborted and ending.blocked_s >= _WAIT_FRACTION * min(ending.group_timeout_s, _WATCHDOG_SLEEP_S)
 
 
-def _failed_at(ending: Ending) -> float:
+def _failed_at(ending: RankExit) -> float:
     killed = ending.code == -signal.SIGKILL and not ending.own_code
     return ending.at - SIGKILL_LAG_S * killed
 
 
-def _describe(ending: Ending, level: Certainty, oom_killed: bool) -> Fault:
+def _describe(ending: RankExit, level: Certainty, oom_killed: bool) -> Fault:
     # A rank that had failed by itself keeps its own code, even if a signal then cut its clean-up short.
     code = ending.code if ending.code is not None and ending.code > 0 else ending.own_code or ending.code or 1
     evidence: dict[str, object] = {"rank": ending.rank, "exit_code": exit_status(code)}
@@ -129,7 +131,7 @@ def _describe(ending: Ending, level: Certainty, oom_killed: bool) -> Fault:
         evidence["oom_killer"] = True
         what += ": the kernel ran out of memory"
     oom = (oom_killed and killed) or any(_OUT_OF_MEMORY.search(error) for error in ending.errors)
-    if level is Certainty.ECHO:
+    if level is Certainty.SECONDARY:
         summary = f"Rank {ending.rank} lost contact with a peer and {what}."
         if _aborted_by_watchdog(ending):
             evidence["timed_out"] = ending.blocked_s >= _WAIT_FRACTION * ending.group_timeout_s

@@ -24,7 +24,7 @@ class Diagnosis:
     findings: tuple[Finding, ...]  # at least one; those that name a culprit come first
     ranks: RankStatuses
     missing: tuple[int, ...]  # the ranks of nodes that did not answer
-    gist: DiagnosisSummary
+    overview: DiagnosisSummary
 
     @property
     def culprits(self) -> tuple[int, ...]:
@@ -38,7 +38,7 @@ class Diagnosis:
     def undetermined(self) -> bool:
         return self.findings[0].kind == "undetermined"
 
-    def seconded(self, finding: Finding) -> "Diagnosis":
+    def with_finding(self, finding: Finding) -> "Diagnosis":
         """Use a finding from another source, but only if the ranks' statuses name no culprit."""
         return replace(self, findings=(finding,)) if self.undetermined and finding.culprits else self
 
@@ -63,8 +63,10 @@ def diagnose(statuses: Collection[RankStatus], world_size: int, usual_s: float) 
         findings = [_from_stacks(ranks, waits, missing) if stalled or waits else _not_stalled(ranks)]
     findings.sort(key=lambda finding: not finding.culprits)
     crashed = any(rank.exit_code for rank in ranks.values())
-    gist = DiagnosisSummary(not missing, crashed, findings[0].kind == "finishing", *waiting.timeouts(ranks))
-    return Diagnosis(tuple(findings), ranks, missing, gist)
+    overview = DiagnosisSummary(
+        not missing, crashed, findings[0].kind == "finishing", *waiting.timeouts(ranks)
+    )
+    return Diagnosis(tuple(findings), ranks, missing, overview)
 
 
 def _is_broken(rank: RankStatus) -> bool:

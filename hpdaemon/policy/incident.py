@@ -23,7 +23,7 @@ def root_cause(
     faults = [report.fault for report in failed if report.fault]
     best = min(faults, key=lambda fault: fault.certainty, default=None)
     if not lost or (best is not None and best.certainty <= Certainty.ORIGINAL):
-        if best is None or best.certainty is not Certainty.ECHO:
+        if best is None or best.certainty is not Certainty.SECONDARY:
             return best
         if suspected is not None and best.evidence.get("timed_out"):  # and NCCL's watchdog aborted it
             evidence = {**suspected.evidence, "aborted": best.evidence}

@@ -12,14 +12,14 @@ from .hang_report import names
 _LOSS = re.compile(r"(?!.*(best|min(?![a-z])|lowest|scale)).*loss", re.IGNORECASE)
 
 
-class Sighting(NamedTuple):
+class NonFiniteLoss(NamedTuple):
     step: int
     rank: int
     name: str
     value: str
 
 
-def broken_loss(values: Mapping[str, object]) -> tuple[str, str] | None:
+def non_finite_loss(values: Mapping[str, object]) -> tuple[str, str] | None:
     """The name and value of the first loss in a `metrics` event that is NaN or infinite."""
     for name, value in values.items():
         if type(value) is str and not math.isfinite(number(value) or 0.0) and _LOSS.match(name[:200]):
@@ -27,10 +27,10 @@ def broken_loss(values: Mapping[str, object]) -> tuple[str, str] | None:
     return None
 
 
-def alert(sightings: Collection[Sighting], world_size: int) -> dict[str, Any]:
+def alert(losses: Collection[NonFiniteLoss], world_size: int) -> dict[str, Any]:
     """The `non_finite` event's fields. Gradients spread a NaN in one step, so only the first ranks count."""
-    first = min(sightings)
-    ranks = sorted({sighting.rank for sighting in sightings if sighting.step == first.step})
+    first = min(losses)
+    ranks = sorted({loss.rank for loss in losses if loss.step == first.step})
     everywhere = len(ranks) == world_size > 1
     where = "on every rank at once" if everywhere else f"first on {names(ranks)}"
     return {

@@ -1,6 +1,6 @@
 """When a job that makes no progress is diagnosed, warned about, and ended.
 
-`beat` takes the job's progress and may ask for a diagnosis. `examined` takes its summary, and decides.
+`on_progress` takes the job's progress and may ask for a diagnosis. `examined` takes its summary, and decides.
 """
 
 from collections import deque
@@ -35,7 +35,7 @@ class StallRules:
         """The shortest stall that is reported."""
         return min(self.warn_after_s, (self.timeout_s or inf) / 2)
 
-    def is_calm(self, progress: Progress, longest_idle_s: float) -> bool:
+    def is_routine(self, progress: Progress, longest_idle_s: float) -> bool:
         """Whether a node's progress cannot lead to a decision, so that it need not be sent at once."""
         return not progress.failed and longest_idle_s < min(
             self.floor_s / 2, (progress.group_timeout_s or inf) / 4
@@ -57,8 +57,8 @@ class Move(Enum):
     EXAMINE = auto()
     SUSPECT = auto()
     CLEAR = auto()
-    UNSEEN = auto()  # say that the job has never shown progress
-    LINGER = auto()  # say that it is finishing slowly
+    NO_PROGRESS_SEEN = auto()  # say that the job has never shown progress
+    SLOW_EXIT = auto()  # say that it is finishing slowly
     END = auto()
     END_LATE = auto()  # the same, by the last diagnosis in which the ranks were still blocked
 
@@ -98,7 +98,7 @@ class Stalls:
         self._retry_at = self._examine_at = -inf
         self._times_out_at = inf
 
-    def beat(self, progress: Progress, now: float) -> Decision:
+    def on_progress(self, progress: Progress, now: float) -> Decision:
         if progress.failed and now >= self._times_out_at:  # we were late, and torch blames a victim
             return Decision(Move.END_LATE, "The process group has timed out.")
         last, self._last = self._last, progress
@@ -145,13 +145,13 @@ class Stalls:
             self._retry_at = now + EXAMINE_AGAIN_S
             return NOTHING
         if not progress.seen and not progress.failed:
-            self._reported = Move.UNSEEN
+            self._reported = Move.NO_PROGRESS_SEEN
             stalled = (
                 f"No step, collective or forward pass has been seen in {duration(progress.idle_s)}. "
                 "Until one is, the job is not ended for hanging."
             )
         else:
-            self._reported = Move.LINGER if found.finishing else Move.SUSPECT
+            self._reported = Move.SLOW_EXIT if found.finishing else Move.SUSPECT
         return Decision(self._reported, stalled)
 
     def limit_s(self, progress: Progress) -> float:

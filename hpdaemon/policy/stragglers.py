@@ -93,7 +93,7 @@ class _LongRun:
         return found, peers
 
 
-class Race:
+class StragglerDetector:
     """One for each generation."""
 
     def __init__(self, world_size: int) -> None:

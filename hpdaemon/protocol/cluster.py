@@ -38,9 +38,9 @@ class Certainty(IntEnum):
 
     PROVEN = 0  # a check's verdict
     ORIGINAL = 1  # an exception or signal that a peer's failure does not cause
-    BARE = 2  # an exit code and nothing else
+    EXIT_CODE_ONLY = 2  # an exit code and nothing else
     CIRCUMSTANTIAL = 3  # a rank left without an error while others needed it
-    ECHO = 4  # a communication error, which follows from another rank's failure
+    SECONDARY = 4  # a communication error, which follows from another rank's failure
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,10 @@ def main() -> None:
     place, ranks, keep = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm signals every process; the daemon keeps the time
     memory = Path(place)
-    stamp = RestoreRecord.read(memory)
-    assert stamp is not None
-    assert stamp.folder is not None
-    to = Destination(Path(stamp.folder), stamp.restore_id, keep, Taint.all_in(memory), _emit)
+    restore = RestoreRecord.read(memory)
+    assert restore is not None
+    assert restore.folder is not None
+    to = Destination(Path(restore.folder), restore.restore_id, keep, Taint.all_in(memory), _emit)
     to.write_newest([[Slot(path) for path in slots_of(memory, rank)] for rank in range(ranks)])
 
 

@@ -68,7 +68,7 @@ def test_the_rank_that_has_not_queued_a_collective_is_named_and_the_timeout_is_k
     first, late, last = ranks(backend)
     found = diagnosis(first.collective(state="scheduled"), late, last.collective(state="scheduled"))
     assert verdict(found) == ("stuck", (1,))
-    assert found.gist.sure_timeout_s == pytest.approx(540, abs=2)
+    assert found.overview.sure_timeout_s == pytest.approx(540, abs=2)
 
 
 @both
@@ -107,7 +107,7 @@ def test_a_quiet_pipeline_whose_calls_have_all_ended_waits_for_nothing(backend, 
             getattr(stage, call)(*arguments[call], age_s=quiet_s)
         del stage.entries[:-kept]  # the recorder is a ring
     found = diagnosis(*stages, idle_s=quiet_s)
-    assert (found.culprits, found.gist.first_timeout_s) == ((), inf)
+    assert (found.culprits, found.overview.first_timeout_s) == ((), inf)
     assert not [call for rank in found.ranks.values() for call in rank.groups[0].calls if call.pending]
 
 
@@ -116,7 +116,7 @@ def test_a_batch_that_has_not_ended_waits_for_its_peer_and_will_time_out():
     first.batch(("send", 1), ("recv", 1)).batch(("send", 1), ("recv", 1), state="scheduled")
     found = diagnosis(first, second.batch(("recv", 0), ("send", 0)))
     assert verdict(found) == ("stuck", (1,))
-    assert found.gist.sure_timeout_s == pytest.approx(540, abs=2)
+    assert found.overview.sure_timeout_s == pytest.approx(540, abs=2)
 
 
 def test_of_the_two_peers_of_a_batch_only_one_that_alone_is_free_is_named():
@@ -129,7 +129,7 @@ def test_of_the_two_peers_of_a_batch_only_one_that_alone_is_free_is_named():
 def test_a_batch_with_the_number_of_the_last_collective_will_time_out():
     first, second = ranks("nccl", 2)
     found = diagnosis(first.batch(("send", 1), ("recv", 1), state="scheduled"), second)
-    assert (found.culprits, found.gist.sure_timeout_s) == ((1,), pytest.approx(540, abs=2))
+    assert (found.culprits, found.overview.sure_timeout_s) == ((1,), pytest.approx(540, abs=2))
 
 
 def test_on_nccl2_a_rank_that_may_wait_in_a_batch_is_named_only_if_its_peers_wait():
@@ -144,7 +144,7 @@ def test_on_nccl2_a_rank_that_may_wait_in_a_batch_is_named_only_if_its_peers_wai
 def test_a_call_that_never_ran_does_not_hide_a_later_hang():
     first, late, last = (each.captured(age_s=5000).collective() for each in ranks("nccl"))
     found = diagnosis(first.collective(state="scheduled"), late, last.collective(state="scheduled"))
-    assert (found.culprits, found.gist.sure_timeout_s) == ((1,), pytest.approx(540, abs=2))
+    assert (found.culprits, found.overview.sure_timeout_s) == ((1,), pytest.approx(540, abs=2))
 
 
 @both
@@ -180,11 +180,11 @@ def test_transfers_that_are_only_queued_accuse_nobody_of_a_deadlock(backend):
 @both
 def test_a_call_that_was_captured_and_never_run_will_not_time_out(backend):
     found = diagnosis(*(each.captured(age_s=599.5) for each in ranks(backend)), idle_s=599.5)
-    assert found.gist.first_timeout_s == inf
+    assert found.overview.first_timeout_s == inf
 
 
 def test_without_nccls_error_handling_nothing_will_time_out(monkeypatch):
     monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
     first, second = ranks("nccl", 2)
     found = diagnosis(first.collective(state="scheduled"), second)
-    assert (found.culprits, found.gist.first_timeout_s) == ((1,), inf)
+    assert (found.culprits, found.overview.first_timeout_s) == ((1,), inf)

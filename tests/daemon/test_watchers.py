@@ -36,7 +36,7 @@ async def node(tmp_path, monkeypatch):
         (hang_notes.ANSWER, hang_notes.Answer("q", hang_notes.NodeStatus([RankStatus(3)], Progress(1.0)))),
         (hang_notes.ANSWER, hang_notes.Answer("q", Progress(2.0))),
         (hang_notes.ANSWER, hang_notes.Answer("q", "packed")),
-        (losses.NON_FINITE, losses.Sighting(4, 1, "loss", "NaN")),
+        (losses.NON_FINITE, losses.NonFiniteLoss(4, 1, "loss", "NaN")),
         (snapshot_memory.TAINT, snapshot_memory.Corruption("aic", None)),
         (stragglers.WORK, [(2, [(0, 0.1, 0.2, 0.3, 0.0, 0.0)])]),
     ],

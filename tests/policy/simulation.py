@@ -24,7 +24,7 @@ TIMEOUT_S = 3.0
 TICK_S = 0.5
 LEASE_S = 4 * TIMEOUT_S
 RESTART = RestartRules(max_restarts=10**9, backoff_s=0.1, backoff_max_s=1.0)
-PEER_FAILED = Fault("crash", (), "lost contact with a peer", 1, Certainty.ECHO)
+PEER_FAILED = Fault("crash", (), "lost contact with a peer", 1, Certainty.SECONDARY)
 LEAD_STATE = TypeAdapter(LeadState)
 
 
@@ -267,7 +267,7 @@ class Node:
             self.link = None
         linked = self.link and self.link.accepted
         if not linked and self.ranks and stalled and now - self.leadless_since >= TIMEOUT_S:
-            self.stop(Fault("node_lost", (), "lost its lead", 1, Certainty.BARE))
+            self.stop(Fault("node_lost", (), "lost its lead", 1, Certainty.EXIT_CODE_ONLY))
         self.update()
         self.find_lead()
 

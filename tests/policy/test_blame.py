@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpdaemon.policy.blame import Ending, first_fault
+from hpdaemon.policy.blame import RankExit, first_fault
 from hpdaemon.policy.incident import root_cause
 from hpdaemon.protocol.cluster import Assignment, Certainty, Fault, Report
 
@@ -12,16 +12,16 @@ GLOO = "RuntimeError: [gloo/transport/tcp/pair.cc:553] Connection closed by peer
 
 
 def raised(rank, at, *errors, code=1, **more):
-    return Ending(rank, code, at, own_code=1, errors=errors, **more)
+    return RankExit(rank, code, at, own_code=1, errors=errors, **more)
 
 
 def stopped(rank, at, code=-signal.SIGTERM):
-    return Ending(rank, code, at + 0.01, signalled_at=at, our_signals=frozenset({signal.SIGTERM}))
+    return RankExit(rank, code, at + 0.01, signalled_at=at, our_signals=frozenset({signal.SIGTERM}))
 
 
 @given(
     culprit=st.sampled_from(
-        [Ending(3, -9, 5.0), Ending(3, -11, 5.0), Ending(3, 4, 5.0), raised(3, 5.0, "KeyError")]
+        [RankExit(3, -9, 5.0), RankExit(3, -11, 5.0), RankExit(3, 4, 5.0), raised(3, 5.0, "KeyError")]
     ),
     times=st.lists(st.tuples(st.floats(0, 10), st.booleans()), max_size=6),
     data=st.data(),
@@ -39,7 +39,7 @@ def test_of_two_ranks_that_fail_by_themselves_the_first_is_blamed():
 
 
 def test_a_sigkill_that_is_reported_a_moment_late_still_comes_first():
-    assert first_fault([Ending(0, 1, 1.0), Ending(1, -9, 1.05)]).culprits == (1,)
+    assert first_fault([RankExit(0, 1, 1.0), RankExit(1, -9, 1.05)]).culprits == (1,)
 
 
 def test_an_error_that_wraps_a_communication_error_accuses_no_one():
@@ -53,7 +53,7 @@ def test_what_a_rank_does_on_our_signal_is_no_fault():
 
 
 def test_a_rank_keeps_its_own_code_if_we_cut_its_clean_up_short():
-    ending = Ending(
+    ending = RankExit(
         0, -signal.SIGTERM, 1.0, own_code=3, signalled_at=3.0, our_signals=frozenset({signal.SIGTERM})
     )
     assert first_fault([ending]).exit_code == 3
@@ -66,9 +66,9 @@ def test_a_rank_keeps_its_own_code_if_we_cut_its_clean_up_short():
         (raised(0, 1, "MemoryError"), False, "oom"),
         (raised(0, 1, "RuntimeError: DataLoader worker (pid 7) is killed by signal: Killed."), True, "oom"),
         (raised(0, 1, "ValueError: the model is out of memory slots"), False, "crash"),
-        (Ending(0, -9, 1), True, "oom"),
-        (Ending(0, -9, 1), False, "crash"),
-        (Ending(0, -11, 1), True, "crash"),
+        (RankExit(0, -9, 1), True, "oom"),
+        (RankExit(0, -9, 1), False, "crash"),
+        (RankExit(0, -11, 1), True, "crash"),
     ],
 )
 def test_out_of_memory_is_told_from_a_crash(ending, oom_killed, cause):
@@ -94,7 +94,7 @@ def test_an_interface_that_gloo_cannot_find_is_the_ranks_own_error():
 
 
 def aborted(blocked_s, timeout_s=600):
-    return Ending(0, -signal.SIGABRT, 1.0, blocked_s=blocked_s, group_timeout_s=timeout_s)
+    return RankExit(0, -signal.SIGABRT, 1.0, blocked_s=blocked_s, group_timeout_s=timeout_s)
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ def test_no_victim_is_named_whichever_answers_are_missing(world, unheard, mute):
     found = diagnose([each for each in ranks if each.rank not in unheard], size, USUAL_S)
 
     assert found.culprits in ((), (culprit,))
-    assert found.gist.complete == unheard.isdisjoint(range(size))
+    assert found.overview.complete == unheard.isdisjoint(range(size))
 
 
 @given(world=worlds)
@@ -115,7 +115,7 @@ def test_a_short_wait_in_a_moving_job_is_no_finding():
 
 def test_a_rank_that_works_on_after_the_others_are_done_is_left_alone():
     found = diagnose([rank(0, group(range(2), 7)), rank_status.RankStatus(1, exit_code=0)], 2, USUAL_S)
-    assert (found.culprits, found.gist.finishing) == ((), True)
+    assert (found.culprits, found.overview.finishing) == ((), True)
 
 
 def test_equal_stacks_are_told_once_with_the_culprit_first():

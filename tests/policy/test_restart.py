@@ -34,7 +34,7 @@ def test_a_lost_node_costs_no_restart():
 
 
 def test_a_victims_exit_code_does_not_rule_out_a_retry():
-    secondary = Fault("crash", (), "", 1, Certainty.ECHO)
+    secondary = Fault("crash", (), "", 1, Certainty.SECONDARY)
     rules = RestartRules(1, no_retry_codes=frozenset({1}))
     assert after_fault(rules, JobRecord(), secondary, stepped=True, healthy_s=1).delay_s == 0
     assert after_fault(rules, JobRecord(), CRASH, stepped=True, healthy_s=1).delay_s is None

@@ -11,17 +11,17 @@ TICK_S = 0.25
 AUTO = StallRules()
 
 
-def stall(stalls, seconds, *, blocked=False, gist=None, began=0.0, **progress):
+def stall(stalls, seconds, *, blocked=False, overview=None, began=0.0, **progress):
     """The moves made during a stall, each with its time. `blocked`: ranks wait in a collective all along."""
     moves = []
     timeout_s = progress.get("group_timeout_s")
     for tick in range(int(seconds / TICK_S) + 1):
         idle_s = tick * TICK_S
         now = Progress(idle_s, expiry_s=timeout_s and timeout_s - idle_s, **progress)
-        move = stalls.beat(now, began + idle_s).move
+        move = stalls.on_progress(now, began + idle_s).move
         if move is Move.EXAMINE:
             left_s = timeout_s - idle_s if blocked else inf
-            found = gist or DiagnosisSummary(first_timeout_s=left_s, sure_timeout_s=left_s)
+            found = overview or DiagnosisSummary(first_timeout_s=left_s, sure_timeout_s=left_s)
             move = stalls.examined(now, found, began + idle_s).move
         if move is not Move.NONE:
             moves.append((move, idle_s))
@@ -65,22 +65,22 @@ def test_start_up_has_its_own_limit(rules, limit_s):
 
 
 def test_a_job_that_has_never_shown_progress_is_not_ended():
-    assert stall(Stalls(StallRules(10, 20)), 2000, seen=False, stepped=False) == [(Move.UNSEEN, 10)]
+    assert stall(Stalls(StallRules(10, 20)), 2000, seen=False, stepped=False) == [(Move.NO_PROGRESS_SEEN, 10)]
 
 
 @pytest.mark.parametrize(
     "gist",
     [DiagnosisSummary(complete=False), DiagnosisSummary(finishing=True), DiagnosisSummary(crashed=True)],
 )
-def test_nothing_is_ended_with_a_node_unheard_or_a_job_that_is_ending_anyway(gist):
-    moves = stall(Stalls(StallRules(10)), 500, gist=gist)
+def test_nothing_is_ended_with_a_node_unheard_or_a_job_that_is_ending_anyway(overview):
+    moves = stall(Stalls(StallRules(10)), 500, overview=overview)
     assert Move.END not in dict(moves)
 
 
 def test_a_timeout_that_comes_before_us_is_still_the_hang_that_was_diagnosed():
     stalls = Stalls(AUTO)
     stall(stalls, 27, blocked=True, group_timeout_s=30)
-    assert stalls.beat(Progress(30.5, failed=True, group_timeout_s=30), 30.5).move is Move.END_LATE
+    assert stalls.on_progress(Progress(30.5, failed=True, group_timeout_s=30), 30.5).move is Move.END_LATE
 
 
 def test_progress_or_an_allowance_on_one_node_holds_for_all():

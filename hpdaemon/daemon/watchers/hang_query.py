@@ -103,12 +103,14 @@ class HangQuery:
         statuses = await self._ask("ranks", NODE_TIMEOUT_S, last=last)
         findings = self._findings([*statuses, self._gone()], world_size)
         diagnosis = findings.diagnosis
-        in_time = diagnosis.gist.complete and diagnosis.gist.first_timeout_s > 3 * LOGS_TIMEOUT_S
+        in_time = diagnosis.overview.complete and diagnosis.overview.first_timeout_s > 3 * LOGS_TIMEOUT_S
         if not (self._watcher.settings.nccl_capture and diagnosis.undetermined and in_time):
             return findings
         packs = await self._ask("logs", LOGS_TIMEOUT_S + 1.0)
         if found := await _in_child("compare", packs=list(filter(None, packs))):
-            diagnosis = diagnosis.seconded(Finding("nccl_logs", tuple(found["culprits"]), found["sentence"]))
+            diagnosis = diagnosis.with_finding(
+                Finding("nccl_logs", tuple(found["culprits"]), found["sentence"])
+            )
         # That took time, in which the job may have moved on.
         again = await self._ask("pulse", NODE_TIMEOUT_S)
         of_nodes = list(filter(None, again))

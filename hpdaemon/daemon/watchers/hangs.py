@@ -25,11 +25,11 @@ if TYPE_CHECKING:
 
 TICK_S = 0.25
 # While its ranks make progress, a node only says so this often.
-CALM_REPORT_S = 2.0
+ROUTINE_NOTE_S = 2.0
 # What the lead is to cope with, from all nodes together.
-REPORTS_A_SECOND = 500
+NOTES_A_SECOND = 500
 # A node whose last note is older may be making progress that we do not hear of.
-STALE_S = CALM_REPORT_S + 2.0
+STALE_S = ROUTINE_NOTE_S + 2.0
 # The incident waits for the ranks to be gone. If that takes longer than this, the report goes ahead.
 REPORT_AHEAD_S = 0.5
 
@@ -72,15 +72,15 @@ class Hangs(Watcher):
 
     async def during(self, ranks: Ranks) -> None:
         self.reader = reader = ProgressReader(ranks, seen=self.reader is not None and self.reader.seen)
-        told_at, was_calm = -inf, False
-        least_gap_s = min(ranks.place.nodes / REPORTS_A_SECOND, CALM_REPORT_S)
+        told_at, was_routine = -inf, False
+        least_gap_s = min(ranks.place.nodes / NOTES_A_SECOND, ROUTINE_NOTE_S)
         while not ranks.stopping:
             await asyncio.sleep(TICK_S)
             progress, now = reader.read(), time.monotonic()
-            calm = self._rules.is_calm(progress, max(reader.idle_s.values()))
-            if self._on and now >= told_at + (CALM_REPORT_S if calm and was_calm else least_gap_s):
+            routine = self._rules.is_routine(progress, max(reader.idle_s.values()))
+            if self._on and now >= told_at + (ROUTINE_NOTE_S if routine and was_routine else least_gap_s):
                 self.job.tell_lead(PROGRESS, progress)
-                told_at, was_calm = now, calm
+                told_at, was_routine = now, routine
 
     def on_incident(self, event: Event) -> None:
         if self._report_ahead is not None:
@@ -114,7 +114,7 @@ class Hangs(Watcher):
         if due and not watched.examining and self._is_running(watched):
             watched.judged_at = now
             if (whole := self._job_progress(watched, now)) is not None:
-                self._carry_out(watched, watched.stalls.beat(whole, now), whole)
+                self._carry_out(watched, watched.stalls.on_progress(whole, now), whole)
 
     def _job_progress(self, watched: _Watched, now: float) -> Progress | None:
         assert self.job.lead is not None
@@ -137,8 +137,10 @@ class Hangs(Watcher):
         finally:
             watched.examining = False
         if findings.progress is not None and self._is_running(watched):
-            decision = watched.stalls.examined(findings.progress, findings.diagnosis.gist, time.monotonic())
-            if findings.diagnosis.gist.first_timeout_s < inf and not findings.progress.failed:
+            decision = watched.stalls.examined(
+                findings.progress, findings.diagnosis.overview, time.monotonic()
+            )
+            if findings.diagnosis.overview.first_timeout_s < inf and not findings.progress.failed:
                 watched.blocked = findings
             self._conclude(watched, decision, findings)
 
@@ -161,9 +163,9 @@ class Hangs(Watcher):
                 findings.fault("", Certainty.CIRCUMSTANTIAL) if findings.diagnosis.culprits else None
             )
             job.emit("hang_suspected", **findings.fields(because))
-        elif move is Move.LINGER:
+        elif move is Move.SLOW_EXIT:
             job.emit("job_lingering", **findings.fields(because))
-        elif move is Move.UNSEEN and not self._said_unseen:
+        elif move is Move.NO_PROGRESS_SEEN and not self._said_unseen:
             self._said_unseen = True
             job.emit("no_progress_seen", summary=because, evidence=findings.evidence())
 

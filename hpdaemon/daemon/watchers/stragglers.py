@@ -6,7 +6,7 @@ from ...launch.progress import queued_s, timed_steps
 from ...launch.rank import Rank
 from ...launch.ranks import Ranks
 from ...launch.spec import Placement
-from ...policy.stragglers import Race, Sample, sample
+from ...policy.stragglers import Sample, StragglerDetector, sample
 from ...protocol import progress
 from ...protocol.progress import TIMED_STEPS, WINDOW_STEPS
 from .base import JobView, Topic, Watcher
@@ -22,14 +22,14 @@ WORK = Topic("work", list[tuple[int, list[Row]]])
 class Stragglers(Watcher):
     def __init__(self, job: JobView) -> None:
         super().__init__(job)
-        self._race = Race(0)
+        self._detector = StragglerDetector(0)
         self.from_nodes(WORK, self._compare)
 
     def environment(self, place: Placement) -> dict[str, str]:
         return {progress.WAITS_VARIABLE: "1"} if place.world_size > 1 else {}
 
     async def during(self, ranks: Ranks) -> None:
-        self._race = Race(ranks.place.world_size)
+        self._detector = StragglerDetector(ranks.place.world_size)
         told, queued = 0, dict.fromkeys(ranks.all, 0.0)
         while ranks.place.world_size > 1 and not ranks.stopping:
             await asyncio.sleep(TICK_S)
@@ -45,7 +45,7 @@ class Stragglers(Watcher):
 
     def _compare(self, windows: list[tuple[int, list[Row]]], sender: str) -> None:
         for window, rows in windows:
-            if fields := self._race.add(window, {row[0]: Sample(*row[1:]) for row in rows}):
+            if fields := self._detector.add(window, {row[0]: Sample(*row[1:]) for row in rows}):
                 self.job.emit("straggler", **fields)
 
 

@@ -69,8 +69,9 @@ def status(pid: int) -> tuple[str, int | None] | None:
             fields = file.read().rpartition(b")")[2].split()
     except OSError:
         return None
-    ended = fields[0] == b"Z" and int(fields[17]) == 1  # the main thread is a zombie before the others end
-    return fields[0].decode(), os.waitstatus_to_exitcode(int(fields[49])) if ended else None
+    code, threads = os.waitstatus_to_exitcode(int(fields[49])) if fields[0] == b"Z" else None, int(fields[17])
+    # A main thread may also end by itself, and leave the others running.
+    return fields[0].decode(), None if code == 0 and threads > 1 else code
 
 
 def die_with_ancestor(ancestor: int) -> None:

@@ -29,6 +29,7 @@ from ..protocol.cluster import (
     Report,
 )
 from ..settings import SECRETS
+from ..ticks import tick
 from .generation import Generation, GenerationState, cannot_start
 from .handover import Handover
 from .node import Node
@@ -385,7 +386,7 @@ class Job:
     async def _tick(self) -> None:
         rules = self.spec.membership
         while True:
-            await asyncio.sleep(min(TICK_S, rules.node_timeout_s / 5))
+            await tick(min(TICK_S, rules.node_timeout_s / 5))
             leadless_s = time.monotonic() - self._leadless_since
             if (ranks := self.ranks) is not None:
                 ranks.oom.sample()

@@ -21,6 +21,7 @@ from ..launch.launcher import LOCKS
 from ..protocol import keeper as messages
 from ..protocol.cluster import EXIT_QUARANTINED, Departure, JobRecord, LeaveRequest
 from ..settings import Settings
+from ..ticks import tick
 from . import control, reload, signals, state_folder
 from .commands import Commands
 from .daemon import Daemon
@@ -149,7 +150,7 @@ class Service:
 
     async def _stay_alive(self) -> None:
         while True:
-            await asyncio.sleep(min(messages.ALIVE_EVERY_S, self._settings.watchdog / 4))
+            await tick(min(messages.ALIVE_EVERY_S, self._settings.watchdog / 4))
             self._keeper.tell(messages.Alive())
 
     def _attach(self) -> None:
@@ -322,7 +323,7 @@ class Service:
                     [],
                     [],
                 )
-            await self._daemon.status.hand_over()
+            await self._daemon.status.hand_over(same_broker="HPD_MQTT_URL" not in changes.now)
             self._state.reloading = PendingReload(changes, from_file, build())
             service_handover(self._keeper).save(self._state)
             self._keeper.hold(_RELOAD_CALLER, os.dup(request.connection.fileno()))

@@ -117,10 +117,10 @@ class Status:
             self.nudge_neighbours()
             yield
 
-    async def hand_over(self) -> None:
+    async def hand_over(self, *, same_broker: bool) -> None:
         """Another daemon follows at once, so the node is not to look offline."""
         if self._publisher is not None:
-            self._publisher.leave_online = True
+            self._publisher.leave_online = same_broker
             await self._publishing.aclose()
 
     def _notice(self, event: str, level: str, fields: dict[str, Any]) -> None:

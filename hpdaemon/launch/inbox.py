@@ -7,12 +7,13 @@ from collections.abc import Callable
 
 from ..keeper.interface import Keeper
 from ..protocol.rank import MAX_BACKLOG_BYTES
+from ..ticks import TICK_S, next_tick
 from .event_file import PREFIX, EventFile, Receiver
 from .event_socket import EventSocket
 
 # Polling, because a write that wakes nobody costs a rank less. Where ranks use every core, all that the
 # daemon does holds up a step, so plain metrics are read in larger batches.
-POLL_S = 0.25
+POLL_S = TICK_S
 POLLS_FOR_METRICS = 4
 #: The most that `drain` reads, apart from errors, since it blocks the event loop.
 DRAIN_BYTES = 2**20
@@ -83,8 +84,7 @@ class Inbox:
         self._socket.close()
 
     def _schedule_poll(self) -> None:
-        """At a multiple of POLL_S on the loop's clock, so that other timers can share the wake-up."""
-        self._timer = self._loop.call_at((self._loop.time() // POLL_S + 1) * POLL_S, self._poll)
+        self._timer = self._loop.call_at(next_tick(POLL_S), self._poll)
 
     def _poll(self, *, behind: bool = False) -> None:
         self._schedule_poll()

@@ -75,6 +75,9 @@ def _allowance(rank: Rank) -> tuple[float, str]:
                 seconds, _, name = file.read(1000).partition(" ")
                 if os.path.exists(f"/proc/{path.rsplit('-', 2)[1]}"):
                     longest = max(longest, (float(seconds), name))
+        unfiled_s = rank.page[progress.ALLOWED_MS] / 1000
+        if unfiled_s > longest[0] and os.path.exists(f"/proc/{rank.page[progress.ALLOWED_BY]}"):
+            longest = unfiled_s, "`hpdaemon.allow`"
     return longest
 
 

@@ -18,6 +18,7 @@ from ..policy.restart import PRESUMED_PROGRESS_S
 from ..protocol import rank as shared
 from ..protocol.cluster import EXIT_FAILED, Certainty, Fault
 from ..protocol.forkserver import Fork, Ping, Sweep
+from ..ticks import next_tick
 from .crash_report import OomCounter
 from .environment import rank_argv, rank_environment
 from .event_file import Receiver
@@ -324,7 +325,7 @@ class Ranks:
         while any(rank.alive for rank in self.all) and not self._unkillable:
             self._changed.clear()
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(PING_EVERY_S):
+                async with asyncio.timeout_at(next_tick(PING_EVERY_S)):
                     await self._changed.wait()
                 continue
             try:
@@ -335,7 +336,7 @@ class Ranks:
                 self._say_once(
                     "The fork server does not answer. The ranks go on, and are watched through /proc."
                 )
-                self._note_exits(await asyncio.to_thread(self._zombies))
+            self._note_exits(await asyncio.to_thread(self._zombies))
 
     async def _sweep(self, server: ForkServer) -> None:
         """End what the ranks have left running."""
@@ -379,6 +380,7 @@ class Ranks:
         self._note_exits(exits)
 
     def _zombies(self) -> dict[Rank, tuple[int, float]]:
+        """Exits that the server cannot report: it is frozen, or a killed rank has a thread that is stuck."""
         statuses = {rank: processes.status(rank.pid) for rank in self.all if rank.alive and rank.pid}
         return {
             rank: (status[1], time.monotonic())

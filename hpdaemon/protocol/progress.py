@@ -20,6 +20,8 @@ WINDOW_STEPS = 10
 TIMED_STEPS = 5
 
 # Slots of the page. Times are monotonic nanoseconds.
+ALLOWED_BY = 61  # the pid of the process that last began an allowance
+ALLOWED_MS = 62  # its longest that is open
 BLOCKED_SINCE = 63  # it has waited in a call of a device's backend since this time; else 0
 MONITOR_THREAD = 64  # the thread's id in the kernel; 0 if there is no monitor thread
 MONITOR_AT = 65  # when it last held the GIL

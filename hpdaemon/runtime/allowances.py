@@ -13,6 +13,7 @@ from ..protocol import rank as shared
 MAX_SECONDS = 10 * 366 * 86400.0
 
 _numbers = itertools.count()
+_open: dict[str, float] = {}  # seconds, by path
 
 
 @contextlib.contextmanager
@@ -31,11 +32,22 @@ def allowance(page: memoryview, name: str, seconds: float) -> Iterator[None]:
     path = f"{page_path}{progress.ALLOWANCE_SUFFIX}-{pid}-{next(_numbers)}"
     with contextlib.suppress(OSError), open(path, "wb") as file:
         file.write(f"{float(min(seconds, MAX_SECONDS))} {name[:100]}".encode(errors="replace"))
-    page[progress.ALLOWANCE_AT] = time.monotonic_ns()
+    _open[path] = float(min(seconds, MAX_SECONDS))
+    _show(page)
     try:
         yield
     finally:
-        page[progress.ALLOWANCE_AT] = time.monotonic_ns()
+        del _open[path]
+        _show(page)
         if os.getpid() == pid:
             with contextlib.suppress(OSError):
                 os.unlink(path)
+
+
+def _show(page: memoryview) -> None:
+    """The page has one process's longest, which counts also if the folder is full or has been cleaned."""
+    pid = os.getpid()
+    own = [seconds for path, seconds in list(_open.items()) if path.rsplit("-", 2)[1] == str(pid)]
+    if own or page[progress.ALLOWED_BY] == pid:
+        page[progress.ALLOWED_BY], page[progress.ALLOWED_MS] = pid, int(max(own, default=0.0) * 1000)
+    page[progress.ALLOWANCE_AT] = time.monotonic_ns()

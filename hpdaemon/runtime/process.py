@@ -92,7 +92,9 @@ class Runtime:
     def count_steps(self, metrics_interval: float | None = None) -> None:
         """Start counting optimizer steps, once torch is imported. Idempotent."""
         if metrics_interval is not None:
-            self._step_metrics.interval_ns = int(metrics_interval * 1e9)
+            metrics = self._step_metrics
+            metrics.interval_ns = int(metrics_interval * 1e9)
+            metrics.due_ns = min(metrics.due_ns, time.monotonic_ns() + metrics.interval_ns)
         if not self._watching:
             self._watching = True
             self.page[shared.COUNTING] = 1

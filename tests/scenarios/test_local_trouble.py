@@ -70,6 +70,18 @@ def test_a_disk_that_has_failed_before_the_job_is_named_and_the_job_runs(daemons
     assert str(folder) in daemon.event(event)["summary"]
 
 
+def test_an_allowance_holds_in_a_shared_memory_that_has_been_cleaned(daemons):
+    script = """
+        import os, shutil, time, hpdaemon
+        hpdaemon.step()
+        shutil.rmtree(os.path.dirname(os.environ["HPDAEMON_PAGE"]))
+        with hpdaemon.allow("save", 600):
+            time.sleep(5)
+        os._exit(0)
+    """
+    assert daemons.run(daemons.script(script), HPD_HANG_TIMEOUT=2).succeeds().events("incident") == []
+
+
 def test_too_few_descriptors_end_the_job_with_their_name_and_no_incident(daemons):
     words = ["--nproc-per-node", "16", "--max-restarts", "3", "--no-python", "true"]
     daemon = daemons.start([program("prlimit"), "--nofile=32", *HPDAEMON, "run", *words])

@@ -66,8 +66,8 @@ def test_while_the_folder_hangs_a_restart_resumes_from_memory_and_the_ranks_end(
         lacking("this user cannot open /dev/fuse")
     (folder := daemons.folder / "copies").mkdir()
     variables = {"HPD_SNAPSHOT_DIR": folder, "HPD_SNAPSHOT_INTERVAL": "1ms", "MISHAPS": "pause:1:4"}
-    # Both, since the kernel may keep one that is killed waiting behind the other's call on the mount.
-    variables["MISHAPS"] += " kill:0:8 kill:1:8"
+    # The kernel may keep a thread of the killed rank waiting behind the other rank's call on the mount.
+    variables["MISHAPS"] += " kill:1:8"
     job = start(daemons, *HPDAEMON, "run", *TWO, "--max-restarts", "1", str(SCRIPT), **variables)
     paused(daemons, "pause:1:4")
     with open("/dev/fuse", "r+b", buffering=0) as fuse:  # never served; closing it ends all waits

@@ -15,6 +15,7 @@ from ...policy.stalls import Decision, Move, StallRules, Stalls, combine
 from ...protocol.cluster import Activity, Certainty, Fault, Phase
 from ...protocol.events import Event
 from ...protocol.progress import Progress
+from ...ticks import TICK_S, tick
 from ..control import Reply
 from .base import JobView, Watcher
 from .hang_notes import ANSWER, DIAGNOSE, DIAGNOSED, PROGRESS, QUESTION
@@ -23,7 +24,6 @@ from .incident_files import keep
 if TYPE_CHECKING:
     from .hang_query import Findings, HangQuery
 
-TICK_S = 0.25
 # While its ranks make progress, a node only says so this often.
 ROUTINE_NOTE_S = 2.0
 # What the lead is to cope with, from all nodes together.
@@ -75,7 +75,7 @@ class Hangs(Watcher):
         told_at, was_routine = -inf, False
         least_gap_s = min(ranks.place.nodes / NOTES_A_SECOND, ROUTINE_NOTE_S)
         while not ranks.stopping:
-            await asyncio.sleep(TICK_S)
+            await tick()
             progress, now = reader.read(), time.monotonic()
             routine = self._rules.is_routine(progress, max(reader.idle_s.values()))
             if self._on and now >= told_at + (ROUTINE_NOTE_S if routine and was_routine else least_gap_s):

@@ -46,6 +46,8 @@ class SnapshotMemory(Watcher):
         self._setup = Setup.of(settings, launch.argv)._replace(grace_s=launch.shutdown_timeout_s)
         self._keeper = job.node.keeper
         self._leaving = asyncio.Lock()
+        self._last_restore: RestoreRecord | None = None  # in case its folder is cleaned
+        self._unmarked = False
         self.from_lead(TAINT, lambda found: self._taint(found, durably=False))
 
     @property
@@ -57,7 +59,7 @@ class SnapshotMemory(Watcher):
             slots = [
                 path for rank in range(self.job.spec.launch.ranks) for path in slots_of(self._memory, rank)
             ]
-            if slots[-1].is_symlink():
+            if self._keeper.names(_SLOTS) and slots[-1].is_symlink() and not self._unmarked:
                 return
             await self.close()  # the folder may have been cleaned, and the slots' labels with it
             # No name holds this memory, only descriptors. So the kernel frees it even after a SIGKILL.
@@ -76,7 +78,9 @@ class SnapshotMemory(Watcher):
         return {SETUP_VARIABLE: json.dumps(setup._asdict())}
 
     def on_rank_event(self, event: Event) -> None:
-        if event["event"] == "stress_round" and event.get("verdict") == "sdc" and event.get("fatal"):
+        if event["event"] in ("state_restored", "state_empty"):
+            self._last_restore = RestoreRecord.read(self._memory)
+        elif event["event"] == "stress_round" and event.get("verdict") == "sdc" and event.get("fatal"):
             self._taint(Corruption.of(event.get("check"), event.get("step")))
 
     def on_incident(self, event: Event) -> None:
@@ -89,13 +93,13 @@ class SnapshotMemory(Watcher):
             return
         async with self._leaving:
             restore = RestoreRecord.read(self._memory)
-            if restore and restore.folder and any(self._memory.glob("*.label")):
+            if restore and restore.folder and not self._unmarked and any(self._memory.glob("*.label")):
                 await self._write_last_copy(restore, Path(restore.folder), place)
             await self.close()
 
     async def close(self) -> None:
         """Free the memory, which takes about 0.2 s for each GiB."""
-        names = self._keeper.names(_SLOTS)
+        names, self._unmarked = self._keeper.names(_SLOTS), False
 
         def free() -> None:
             shutil.rmtree(self._memory, ignore_errors=True)
@@ -120,12 +124,15 @@ class SnapshotMemory(Watcher):
         return False
 
     def _taint(self, found: Corruption, *, durably: bool = True) -> None:
-        if (restore := RestoreRecord.read(self._memory)) is None:
+        if (restore := RestoreRecord.read(self._memory) or self._last_restore) is None:
             return
         taint = Taint(restore.restore_id, found.step or 0, found.check or "any")
         if durably and restore.folder is not None:
             self.spawn(self._record(taint, Path(restore.folder)))
-        taint.record(self._memory)
+        try:
+            taint.record(self._memory)
+        except OSError:  # what cannot be marked must not be restored
+            self._unmarked = True
 
     async def _record(self, taint: Taint, folder: Path) -> None:
         if (error := await _in_folder(lambda: taint.record(folder))) is not None:

@@ -1,7 +1,5 @@
 """Each node sums up its ranks' work and waits, a window of steps at a time. The lead compares them."""
 
-import asyncio
-
 from ...launch.progress import queued_s, timed_steps
 from ...launch.rank import Rank
 from ...launch.ranks import Ranks
@@ -9,9 +7,8 @@ from ...launch.spec import Placement
 from ...policy.stragglers import Sample, StragglerDetector, sample
 from ...protocol import progress
 from ...protocol.progress import TIMED_STEPS, WINDOW_STEPS
+from ...ticks import tick
 from .base import JobView, Topic, Watcher
-
-TICK_S = 0.25
 
 #: A rank, and then the fields of its `Sample`.
 Row = tuple[int, float, float, float, float, float]
@@ -32,7 +29,7 @@ class Stragglers(Watcher):
         self._detector = StragglerDetector(ranks.place.world_size)
         told, queued = 0, dict.fromkeys(ranks.all, 0.0)
         while ranks.place.world_size > 1 and not ranks.stopping:
-            await asyncio.sleep(TICK_S)
+            await tick()
             timed = min(rank.page[progress.TIMED_STEP] for rank in ranks.all)
             ended = (timed - TIMED_STEPS) // WINDOW_STEPS + 1
             if ended > told:

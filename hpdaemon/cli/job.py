@@ -1,4 +1,4 @@
-"""Turn the words after `hpdaemon run` into a job, or say what is wrong with them before anything starts."""
+"""Turn the arguments of `hpdaemon run` into a job, or say what is wrong with them before anything starts."""
 
 import contextlib
 import os
@@ -52,8 +52,8 @@ print("\\nfound", *(f"{d.pci_domain_id:04x}:{d.pci_bus_id:02x}:{d.pci_device_id:
 """
 
 
-def job_from(argv: Sequence[str], settings: Settings, *, patient: bool = False) -> JobSpec:
-    """`patient`: wait for the other nodes for ever, unless the flags say how long."""
+def job_from(argv: Sequence[str], settings: Settings, *, wait_for_ever: bool = False) -> JobSpec:
+    """`wait_for_ever`: for the other nodes, unless the flags say how long."""
     flags, script_argv = torchrun.parse(argv)
     for name, (default, instead) in _REFUSED.items():
         if name in flags and flags[name].text != default:
@@ -87,7 +87,7 @@ def job_from(argv: Sequence[str], settings: Settings, *, patient: bool = False) 
     )
     if settings.nccl_capture and launch.output.log_dir == os.devnull:
         raise UsageError("HPD_NCCL_CAPTURE needs a log folder, but --log-dir is /dev/null.")
-    membership = membership_rules(nodes, settings, patient=patient)
+    membership = membership_rules(nodes, settings, wait_for_ever=wait_for_ever)
     spec = JobSpec(name, launch, nodes, RestartRules(), membership, given_name=settings.job).under(settings)
     return spec if settings.plan is None else _with_plan(spec, settings.plan)
 
@@ -240,8 +240,8 @@ def _output(flags: Flags, ranks: int) -> OutputSpec:
         _streams(flags.get("redirects"), ranks),
         _streams(flags.get("tee"), ranks),
         shown,
-        _needles(flags.get("duplicate-stdout-filters")),
-        _needles(flags.get("duplicate-stderr-filters")),
+        _filters(flags.get("duplicate-stdout-filters")),
+        _filters(flags.get("duplicate-stderr-filters")),
         template or OutputSpec.prefix_template,
     )
 
@@ -256,6 +256,6 @@ def _streams(given: Given | None, ranks: int) -> dict[int, Streams]:
     return {int(rank): Streams(int(value)) for rank, value in re.findall(r"(\d+):(\d)", given.text)}
 
 
-def _needles(given: Given | None) -> tuple[str, ...]:
+def _filters(given: Given | None) -> tuple[str, ...]:
     """Two commas stand for one."""
     return tuple(part.replace(",,", ",") for part in re.findall("(?:,,|[^,])+", given.text if given else ""))

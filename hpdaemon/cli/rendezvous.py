@@ -66,13 +66,11 @@ def rendezvous(flags: Mapping[str, Given], settings: Settings) -> Rendezvous:
         integer(flags["node-rank"], 0, high - 1) if "node-rank" in flags and backend == "static" else None
     )
     job_id = flags["rdzv-id"].text if "rdzv-id" in flags else "none"
-    meeting = Rendezvous(
-        "alone", job_id, low, high, local_addr=local_addr, port=port, **_conf(flags, backend)
-    )
+    nodes = Rendezvous("alone", job_id, low, high, local_addr=local_addr, port=port, **_conf(flags, backend))
     endpoint = flags.get("rdzv-endpoint")
 
     if backend == "etcd":
-        return _on_etcd(meeting, endpoint, settings)
+        return _on_etcd(nodes, endpoint, settings)
     if backend == "c10d":
         address = _address(endpoint, _DEFAULT_PORTS["c10d"]) if endpoint else Address("localhost", 29400)
     elif endpoint:
@@ -83,24 +81,24 @@ def rendezvous(flags: Mapping[str, Given], settings: Settings) -> Rendezvous:
     if high == 1:
         if backend == "c10d" or not (endpoint or port):
             named = "rdzv-id" in flags or backend == "c10d"
-            return replace(meeting, id=job_id if named else "", port=None)
+            return replace(nodes, id=job_id if named else "", port=None)
         if address.port and (reserved := ports.reserve([address.port])) is None:
             raise UsageError(
                 f"Port {address.port} is in use. Choose another with --master-port, or leave it out."
             )
         if address.port and reserved is not None:
             reserved.close()
-        return replace(meeting, local_addr=address.host, port=address.port)
+        return replace(nodes, local_addr=address.host, port=address.port)
     if address.port == 0:
         raise UsageError("Port 0 cannot be found by the other nodes. Give the lead a fixed port.")
     if backend == "c10d":
-        return replace(meeting, backend="c10d", endpoints=(address,))
+        return replace(nodes, backend="c10d", endpoints=(address,))
     if low != high:
         raise flags["nnodes"].refuse("is a range, which needs --rdzv-backend c10d or etcd")
-    return replace(meeting, backend="static", endpoints=(address,), node_rank=node_rank or 0)
+    return replace(nodes, backend="static", endpoints=(address,), node_rank=node_rank or 0)
 
 
-def _on_etcd(meeting: Rendezvous, endpoint: Given | None, settings: Settings) -> Rendezvous:
+def _on_etcd(nodes: Rendezvous, endpoint: Given | None, settings: Settings) -> Rendezvous:
     if endpoint is None:
         raise UsageError("--rdzv-backend etcd needs --rdzv-endpoint HOST:PORT, with commas between several.")
     if "@" in endpoint.text:
@@ -109,13 +107,11 @@ def _on_etcd(meeting: Rendezvous, endpoint: Given | None, settings: Settings) ->
         )
     parts = [part.strip().rstrip("/").rpartition("://") for part in endpoint.text.split(",")]
     endpoints = tuple(_address(endpoint, _DEFAULT_PORTS["etcd"], text) for _, _, text in parts)
-    tls = (
-        meeting.tls or bool(meeting.ca_cert or meeting.ssl_cert) or any(part[0] == "https" for part in parts)
-    )
-    if meeting.id == "none" and settings.job is None:
+    tls = nodes.tls or bool(nodes.ca_cert or nodes.ssl_cert) or any(part[0] == "https" for part in parts)
+    if nodes.id == "none" and settings.job is None:
         raise UsageError("--rdzv-backend etcd needs --rdzv-id, which tells this job from others in etcd.")
-    job_id = settings.job if meeting.id == "none" and settings.job else meeting.id
-    return replace(meeting, backend="etcd", id=job_id, endpoints=endpoints, tls=tls)
+    job_id = settings.job if nodes.id == "none" and settings.job else nodes.id
+    return replace(nodes, backend="etcd", id=job_id, endpoints=endpoints, tls=tls)
 
 
 def _nodes(given: Given | None) -> tuple[int, int]:
@@ -158,18 +154,18 @@ def _conf(flags: Mapping[str, Given], backend: str) -> dict[str, Any]:
     return conf
 
 
-def membership_rules(meeting: Rendezvous, settings: Settings, *, patient: bool) -> MembershipRules:
+def membership_rules(nodes: Rendezvous, settings: Settings, *, wait_for_ever: bool) -> MembershipRules:
     """Less those that `JobSpec.under` sets."""
-    unit = settings.node_unit if meeting.backend != "alone" else 1
-    sizes = range(math.ceil(meeting.min_nodes / unit) * unit, meeting.max_nodes + 1, unit)
+    unit = settings.node_unit if nodes.backend != "alone" else 1
+    sizes = range(math.ceil(nodes.min_nodes / unit) * unit, nodes.max_nodes + 1, unit)
     if not sizes:
         raise UsageError(
-            f"--nnodes {meeting.min_nodes}:{meeting.max_nodes} holds no multiple of HPD_NODE_UNIT={unit}."
+            f"--nnodes {nodes.min_nodes}:{nodes.max_nodes} holds no multiple of HPD_NODE_UNIT={unit}."
         )
-    join_timeout_s = math.inf if patient else JOIN_TIMEOUT_S
+    join_timeout_s = math.inf if wait_for_ever else JOIN_TIMEOUT_S
     return MembershipRules(
         tuple(sizes),
-        outlives_lead=meeting.backend == "etcd",
-        last_call_s=meeting.last_call_s,
-        join_timeout_s=meeting.join_timeout_s or join_timeout_s,
+        outlives_lead=nodes.backend == "etcd",
+        last_call_s=nodes.last_call_s,
+        join_timeout_s=nodes.join_timeout_s or join_timeout_s,
     )

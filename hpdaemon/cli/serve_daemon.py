@@ -27,7 +27,7 @@ def job_of(in_force: settings.Settings) -> JobSpec | None:
     if argv[:1] == ["torchrun"] or argv[:2] == ["hpdaemon", "run"]:
         raise UsageError(f"HPD_COMMAND holds only the words after `hpdaemon run`. Leave out {argv[0]}.")
     try:
-        return job_from(argv, in_force, patient=True)
+        return job_from(argv, in_force, wait_for_ever=True)
     except UsageError as error:
         raise UsageError(f"HPD_COMMAND: {error}") from None
 

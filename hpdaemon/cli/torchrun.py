@@ -80,25 +80,25 @@ def parse(argv: Sequence[str], environ: Mapping[str, str] = os.environ) -> tuple
             if flag.value is None and not _switch(given[flag.name]):
                 del given[flag.name]
     # Not argparse, which would judge the script's arguments too, as abbreviations of ours.
-    words = list(argv)
-    while words and words[0].startswith("-") and words[0] != "-":
-        if (word := words.pop(0)) == "--":
+    rest = list(argv)
+    while rest and rest[0].startswith("-") and rest[0] != "-":
+        if (word := rest.pop(0)) == "--":
             break
         flag, value = _lookup(word)
         if flag.value is None and value is not None:
             raise UsageError(f"--{flag.name} takes no value.")
         if flag.value is not None and value is None:
-            if not words or words[0].startswith("--"):
+            if not rest or rest[0].startswith("--"):
                 raise UsageError(f"--{flag.name} needs a value: {flag.value}.")
-            value = words.pop(0)
+            value = rest.pop(0)
         given[flag.name] = Given(value or "", f"--{flag.name}")
         if flag.name == "print-completion":
             _print_completion(given[flag.name])
         if value == "":
             del given[flag.name]
-    if not words:
+    if not rest:
         raise UsageError("No script was given. Usage: hpdaemon run [torchrun's flags] SCRIPT [ARGS]")
-    return given, words
+    return given, rest
 
 
 def _print_completion(shell: Given) -> NoReturn:

@@ -107,7 +107,7 @@ class Generation:
             self._starting.cancel()
 
     def fail(self, fault: Fault) -> None:
-        """A fault that no exit shows. The first that names a rank stands."""
+        """A fault that no exit shows. The first that names a rank is kept."""
         state = self.state
         if state.declared is None or (fault.culprits and not state.declared.culprits):
             state.declared = fault

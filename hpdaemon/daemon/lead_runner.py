@@ -130,7 +130,7 @@ class LeadRunner:
         self._act()
 
     def _soon(self, action: Callable[..., None], *arguments: object) -> None:
-        """Between this node and its own lead, too, a message arrives later and only while the link stands."""
+        """Between this node and its own lead, too, a message arrives later and only while it leads."""
         self._loop.call_soon(lambda: action(*arguments) if self._job.leading is self else None)
 
     def _receive(self, node: str, message: Report | Note) -> None:

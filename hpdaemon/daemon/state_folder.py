@@ -93,7 +93,7 @@ def release(folder: Path) -> None:
 
 @dataclass(frozen=True)
 class SavedJob(Stored):
-    command: str  # a digest: the words may hold a secret
+    command: str  # a digest: its arguments may hold a secret
     record: JobRecord = field(default_factory=JobRecord)
     exit_code: int | None = None  # set once the job has finished
     reason: str = ""

@@ -1,6 +1,6 @@
 """Find, without running it, where a script sets a variable that torch reads as it is imported.
 
-Under torchrun that works above `import torch`. In a fork of a parent that has imported torch it would not.
+Under torchrun that works above `import torch`. In a fork of a server that has imported torch it would not.
 """
 
 import ast

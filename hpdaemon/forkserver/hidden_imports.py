@@ -16,7 +16,7 @@ from .preload import Preload
 
 
 class HiddenImports:
-    """Build it in the parent, and `hide` it in the rank."""
+    """Build it in the server, and `hide` it in the rank."""
 
     def __init__(self, preload: Preload) -> None:
         self._preload = preload

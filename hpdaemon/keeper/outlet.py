@@ -40,10 +40,10 @@ class Outlet:
             self._thread = threading.Thread(target=self._run, name="outlet", daemon=True)
             self._thread.start()
 
-    def flush(self, patience: float = 2.0) -> None:
-        """Wait until all is written, or until the reader has taken nothing for `patience` seconds."""
+    def flush(self, timeout_s: float = 2.0) -> None:
+        """Wait until all is written, or until the reader has taken nothing for `timeout_s` seconds."""
         with self._changed:
-            while self._queued and self._changed.wait(patience):
+            while self._queued and self._changed.wait(timeout_s):
                 pass
 
     def _run(self) -> None:

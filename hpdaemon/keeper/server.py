@@ -66,7 +66,7 @@ class KeeperServer:
         self._stop_signal: int | None = None
         self._ends_since_stop = 0
         self._failures = 0  # daemons in a row that did not last
-        # The clock stands while this process does, as when the whole unit is suspended.
+        # Time counts only while this process runs, and so not while the whole unit is suspended.
         self._now = self._renewed_at = self._start_at = 0.0
         self._wakeup, wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wakeup_writer, warn_on_full_buffer=False)

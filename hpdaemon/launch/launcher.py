@@ -245,7 +245,7 @@ class Launcher:
         )
         python = spec.python or sys.executable
         try:
-            with numa.parent_binding(spec.cpus):
+            with numa.server_binding(spec.cpus):
                 self._server = ForkServer.start(
                     keeper,
                     python,

@@ -104,7 +104,7 @@ def _read_list(path: Path) -> Cpus:
 
 
 @contextlib.contextmanager
-def parent_binding(cpus: Sequence[Cpus]) -> Iterator[None]:
+def server_binding(cpus: Sequence[Cpus]) -> Iterator[None]:
     """A process started in here gets the smallest of the ranks' sets of CPUs, if they have any.
 
     OpenMP, MKL, OpenBLAS and Inductor count their CPUs as they load, and a fork keeps that count.

@@ -27,7 +27,9 @@ def keeper():
 def job_state():
     flags = "--nnodes 1:4 --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint [::1]:29400 --tee 0:1,1:3"
     argv = [*flags.split(), "--local-ranks-filter", "0", "--no-python", "true", os.fsdecode(b"caf\xe9")]
-    spec = job_from(argv, settings.load({"HPD_PLAN": str(PLAN), "HPD_NO_RETRY_CODES": "3"}), patient=True)
+    spec = job_from(
+        argv, settings.load({"HPD_PLAN": str(PLAN), "HPD_NO_RETRY_CODES": "3"}), wait_for_ever=True
+    )
     fault = Fault("hang", (1,), "stuck \udce9", 124, Certainty.PROVEN, {"idle_s": 1.5})
     ranks = RanksState([RankProcess(7, our_signals={15}), RankProcess(8, -9, 2.5)], warm=True)
     generation = GenerationState(Placement(3, 0, 1, 0, 2, "::1", 1), "run", ranks, fault)

@@ -38,7 +38,16 @@ ROWS = {
     "3.14": Row(Build("conda", "3.14", "2.16.0")),
     "3.15": Row(Build("conda", "3.15", "2.15.0")),
 }
-CORE_SCENARIOS = ("supervision", "warm_start", "hangs", "nccl_stand_ins", "state", "stress_rounds", "doctor")
+CORE_SCENARIOS = (
+    "supervision",
+    "warm_start",
+    "hangs",
+    "nccl_stand_ins",
+    "state",
+    "stress_rounds",
+    "doctor",
+    "reload",
+)
 CORE = ["tests/compat", *(f"tests/scenarios/test_{name}.py" for name in CORE_SCENARIOS)]
 
 

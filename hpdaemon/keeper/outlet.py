@@ -10,6 +10,13 @@ MAX_QUEUED_BYTES = 8 * 2**20
 RESERVE_BYTES = 2 * 2**20
 
 
+def atomic_end(lines: bytes, start: int) -> int:
+    """The end of as many whole lines as a pipe keeps together beside other writers', and at least one."""
+    return (
+        lines.rfind(b"\n", start, start + select.PIPE_BUF) + 1 or lines.find(b"\n", start) + 1 or len(lines)
+    )
+
+
 class Outlet:
     """A thread does the writing: O_NONBLOCK does nothing for files, and would reach the ranks' stdout."""
 
@@ -51,7 +58,6 @@ class Outlet:
             with self._changed:
                 self._changed.wait_for(lambda: self._queue)
                 chunk = self._queue.popleft()
-                # A pipe keeps a write of this size whole beside the ranks' own.
                 while self._queue and len(chunk) + len(self._queue[0]) <= select.PIPE_BUF:
                     chunk += self._queue.popleft()
                 dropped = 0 if self._queue else self._dropped
@@ -64,9 +70,10 @@ class Outlet:
                 self._changed.notify_all()
 
     def _write(self, data: bytes) -> bool:
-        while data:
+        at = 0
+        while at < len(data):
             try:
-                data = data[os.write(self._descriptor, data) :]
+                at += os.write(self._descriptor, data[at : atomic_end(data, at)])
             except BlockingIOError:  # someone who shares the descriptor made it non-blocking
                 select.select([], [self._descriptor], [])
             except OSError as error:

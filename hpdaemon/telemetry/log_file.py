@@ -2,12 +2,12 @@
 
 import contextlib
 import os
-import select
 import stat
 import threading
 from collections.abc import Callable
 from pathlib import Path
 
+from ..keeper.outlet import atomic_end
 from .journal import LOG, Journal
 
 MAX_QUEUED_BYTES = 8 * 2**20
@@ -95,9 +95,7 @@ class LogFile:
         """Returns how many lines could not be written."""
         at = 0
         while at < len(data):
-            end = len(data)
-            if not self._regular:  # a pipe keeps a write of this size whole beside those of others
-                end = (data.rfind(b"\n", at, at + select.PIPE_BUF) + 1) or data.index(b"\n", at) + 1
+            end = len(data) if self._regular else atomic_end(data, at)
             try:
                 at += os.write(self._file, data[at:end])
             except OSError as error:

@@ -23,7 +23,7 @@ ROUNDS = {
 
 def weights(job):
     assert job.wait(600) == 0, job.stderr[-4000:]
-    first, second = re.findall(r"^weights=(\w+)", job.stdout, re.MULTILINE)
+    first, second = re.findall(r"^(?:\[node=.*\] )?weights=(\w+)", job.stdout, re.MULTILINE)
     assert first == second
     return first
 
@@ -33,19 +33,27 @@ def weights(job):
     ("name", "steps", "model_verdict"),
     [("hf_trainer", 6, "pass"), ("lightning_fit", 12, "pass"), ("fsdp2", 12, "inconclusive")],
 )  # shards are not replicas
-def test_rounds_change_no_bit_and_a_killed_rank_is_named_and_restarted(tmp_path, name, steps, model_verdict):
+def test_rounds_and_a_killed_daemon_change_no_bit_and_a_killed_rank_is_restarted(
+    tmp_path, name, steps, model_verdict
+):
     script = str(Path(__file__).parent / "scripts" / f"{name}.py")
     with contextlib.closing(Daemons(tmp_path)) as daemons:
         torchrun = [sys.executable, "-m", "torch.distributed.run", *FLAGS, script]
         expected = weights(daemons.start(torchrun, OUTPUT="torchrun"))
 
-        calm = daemons.run(*FLAGS, script, OUTPUT="calm", **ROUNDS)
-        assert weights(calm) == expected
-        assert calm.event("generation_started")["start"] == "warm"
-        assert [event["step"] for event in calm.events("rank_exited")] == [steps, steps]
+        served = daemons.serve(
+            HPD_COMMAND=" ".join([*FLAGS, script]), HPD_LOG_FORMAT="console", OUTPUT="served", **ROUNDS
+        )
+        served.event("first_step", timeout=600)
+        served.kill_daemon()
+        assert served.event("job_finished", timeout=600)["exit_code"] == 0
+        served.signal(signal.SIGTERM)
+        assert weights(served) == expected
+        assert served.event("generation_started")["start"] == "warm"
+        assert [event["step"] for event in served.events("rank_exited")] == [steps, steps]
         for check in ("aic", "hccs"):
-            assert [e["verdict"] for e in calm.events("stress_round", check=check)] == ["pass"] * steps
-        assert {event["verdict"] for event in calm.events("stress_round", check="model")} == {model_verdict}
+            assert [e["verdict"] for e in served.events("stress_round", check=check)] == ["pass"] * steps
+        assert {event["verdict"] for event in served.events("stress_round", check="model")} == {model_verdict}
 
         killed = daemons.run(*FLAGS, "--max-restarts", 1, script, OUTPUT="killed", **ROUNDS)
         killed.event("generation_started")

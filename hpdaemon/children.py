@@ -31,8 +31,12 @@ class Finished(NamedTuple):
         return self.stderr.strip().rpartition("\n")[2]
 
 
+def without_settings() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not name.upper().startswith(_WITHHELD)}
+
+
 def _command(python: str, module: str, arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
-    environment = {k: v for k, v in os.environ.items() if not k.upper().startswith(_WITHHELD)}
+    environment = without_settings()
     return [*bootstrap.command(python, module), *arguments], environment | {
         bootstrap.PARENT_VARIABLE: str(os.getpid())
     }

@@ -65,11 +65,11 @@ async def _aggregate(settings: Settings, log: EventLog, broker_port: int) -> Non
         addresses = {"http_addr": str(aggregator.http), "mqtt_url": aggregator.mqtt_url}
         notice("aggregator_started", "info", {"summary": summary} | addresses)
         systemd.notify("READY=1")
-        chores = [tasks.create_task(_feed_watchdog()), tasks.create_task(_keep_status(aggregator))]
+        periodic = [tasks.create_task(_feed_watchdog()), tasks.create_task(_keep_status(aggregator))]
         await stop.wait()
         systemd.notify("STOPPING=1")
-        for chore in chores:
-            chore.cancel()
+        for task in periodic:
+            task.cancel()
 
 
 async def _feed_watchdog() -> None:

@@ -64,9 +64,13 @@ async def _run(arguments: argparse.Namespace, in_force: settings.Settings) -> in
         )
     else:
         path = _the_one(_matching(daemons, arguments.job), arguments.command, folders)
-        given = {name: value for name, value in os.environ.items() if name.startswith(settings.PREFIX)}
-        given = given if arguments.command == "reload" else {}
-        reply = await _ask(path, control.Request(arguments.command, settings=given))
+        request = control.Request(arguments.command)
+        if arguments.command == "reload":
+            request.settings = {
+                name: value for name, value in os.environ.items() if name.startswith(settings.PREFIX)
+            }
+            request.main_pid = os.environ.get("MAINPID", "")
+        reply = await _ask(path, request)
     print(json.dumps(reply) if arguments.json else _describe_reply(reply))
     return EXIT_QUARANTINED if any(result["verdict"] == "sdc" for result in reply.get("rounds", ())) else 0
 

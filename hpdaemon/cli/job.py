@@ -13,8 +13,9 @@ from dataclasses import replace
 from importlib.machinery import PathFinder
 from pathlib import Path
 
+from .. import children
 from ..daemon.spec import JobSpec
-from ..errors import UsageError, did_you_mean
+from ..errors import CommandError, UsageError, did_you_mean
 from ..launch import numa
 from ..launch.environment import devices_variable
 from ..launch.spec import LaunchSpec, OutputSpec, Streams
@@ -27,6 +28,7 @@ from .rendezvous import integer, membership_rules, rendezvous, seconds
 from .torchrun import Given
 
 MAX_RANKS = 1024
+PROBE_TIMEOUT_S = 300.0
 Flags = Mapping[str, Given]
 
 _REFUSED = {
@@ -163,7 +165,7 @@ def _module_exists(name: str, python: str) -> bool:
     spec = PathFinder.find_spec(top, [os.getcwd()])
     if spec is None or spec.origin is None:
         probe = "import importlib.util, sys; sys.exit(3 * (importlib.util.find_spec(sys.argv[1]) is None))"
-        return subprocess.run([python, "-c", probe, top], capture_output=True).returncode != 3
+        return _probe(python, probe, top).returncode != 3
     folder = Path(spec.origin).parent
     return (
         not rest
@@ -199,9 +201,20 @@ def _cpus(given: Given | None, ranks: int, python: str) -> tuple[numa.Cpus, ...]
         raise given.refuse(f"cannot bind the ranks because {error}. Leave it out to run unbound") from None
 
 
+def _probe(python: str, source: str, argument: str) -> subprocess.CompletedProcess[str]:
+    command, environment = [python, "-c", source, argument], children.without_settings()
+    try:
+        return subprocess.run(
+            command, env=environment, capture_output=True, text=True, timeout=PROBE_TIMEOUT_S
+        )
+    except subprocess.TimeoutExpired:
+        problem = f"{python} did not look up {argument} within {PROBE_TIMEOUT_S:g} s."
+        raise CommandError(f"{problem} Its disk or a device's driver may be stuck.") from None
+
+
 def _ask_torch(given: Given, python: str, source: str) -> str:
     """In a child: the daemon never imports torch, and the fork server never opens a device."""
-    probe = subprocess.run([python, "-c", source, given.text], capture_output=True, text=True)
+    probe = _probe(python, source, given.text)
     if probe.returncode:
         problem = probe.stderr.strip().rpartition("\n")[2]
         raise given.refuse(f"needs torch in {python} to list the devices: {problem}")

@@ -29,7 +29,7 @@ class Commands:
 
     async def nudge(self, request: Request) -> Reply:
         await self._node.reread_quarantine()
-        self._daemon.status.nudged()
+        self._daemon.status.notified()
         return self._daemon.status.full()
 
     async def stop(self, request: Request) -> Reply:

@@ -33,6 +33,7 @@ class Request:
     reason: str = ""
     #: For a reload: the caller's own HPD_* variables.
     settings: dict[str, str] = field(default_factory=dict)
+    main_pid: str = ""  # its MAINPID, which systemd sets
     #: The daemon's end of the connection. It is not sent.
     connection: Any = None
 
@@ -80,7 +81,7 @@ def listen(folder: Path, keeper: Keeper) -> Listener:
                 new.bind(address)
             new.listen()
             draft.chmod(0o660)
-            draft.rename(path)  # `ask` removes a socket that refuses, as ours did until now
+            draft.rename(path)  # only now, since `ask` removes a socket that does not listen
             keeper.hold(_LISTENER, new.detach())
     held = keeper.held[_LISTENER]
     return Listener(socket.socket(fileno=os.dup(held)), path_of(held))

@@ -7,6 +7,7 @@ import os
 import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from socket import gethostname
+from typing import Any
 
 from .. import processes
 from ..build import build
@@ -26,6 +27,8 @@ from .wiring import find_lead, watchers_for
 
 Command = Callable[[control.Request], Awaitable[control.Reply]]
 
+FLUSH_S = 5.0
+
 _SLOT_LOCK = f"{LOCKS}slot"
 _DISK_TROUBLE = (errno.EROFS, errno.ENOSPC, errno.EDQUOT)
 
@@ -39,18 +42,19 @@ class Daemon:
         self.job: Job | None = None
         self.status = Status(node, lambda: self.job)
         self.hardware = Hardware(node, lambda: self.job, self.status.neighbours_busy)
+        #: Set by a stop signal.
+        self.signalled = asyncio.Event()
         #: What the control socket answers, by name.
         self.commands: dict[str, Command] = {}
         node.running = lambda: (self.job.spec.name, self.job.generation_number) if self.job else None
         node.on_quarantine = self._leave_for_quarantine
-        node.on_quarantine_saved = self.status.nudge_neighbours
+        node.on_quarantine_saved = self.status.notify_neighbours
 
     @contextlib.asynccontextmanager
     async def running(self, *, attaching: bool = False) -> AsyncIterator[None]:
         node, folder = self.node, self.node.settings.state_dir
         async with contextlib.AsyncExitStack() as stack:
-            stack.callback(node.events.log.close)
-            stack.callback(node.keeper.flush)
+            stack.push_async_callback(self._flush)
             try:
                 if not attaching:
                     state_folder.prepare(folder)
@@ -72,6 +76,19 @@ class Daemon:
             stack.push_async_callback(node.quarantine_saved)
             stack.callback(node.spawn("health check", self.hardware.watch()).cancel)
             yield
+
+    async def _flush(self) -> None:
+        """A slow reader of our output gets all of it, but not for long after a stop signal."""
+
+        def flush() -> None:
+            self.node.keeper.flush()
+            self.node.events.log.close()
+
+        flushing = asyncio.ensure_future(asyncio.to_thread(flush))
+        signalled: asyncio.Future[Any] = asyncio.ensure_future(self.signalled.wait())
+        await asyncio.wait([flushing, signalled], return_when=asyncio.FIRST_COMPLETED)
+        signalled.cancel()
+        await asyncio.wait([flushing], timeout=FLUSH_S)
 
     def begin(self, spec: JobSpec, record: JobRecord) -> Awaitable[Outcome]:
         """Make it this node's job at once. The result runs it, and must be awaited."""

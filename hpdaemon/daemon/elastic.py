@@ -47,7 +47,7 @@ class _Elastic:
         )
         self._reachable = True
         self._deposed = False
-        # Where a claim of ours may yet arrive. Until the key has moved on, we follow no other lead.
+        # The revision at which a claim of ours may still be applied. Until it has passed, we follow no lead.
         self._doubtful: int | None = None
 
     async def run(self) -> None:
@@ -96,7 +96,7 @@ class _Elastic:
         try:
             self._known = await self._etcd.read()
         except Unreachable as failure:
-            if isinstance(failure, Denied) and self._known is None:
+            if isinstance(failure, Denied) and self._known is None and not self._job.resumed:
                 raise UsageError(f"etcd refused this node: {failure}.") from None
             if self._reachable:
                 summary = f"etcd is out of reach: {failure}. Until it is back, no node can leave the job."

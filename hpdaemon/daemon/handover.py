@@ -3,6 +3,7 @@
 A daemon may be killed at any instant, so it saves before it acts. Fields that are added need defaults.
 """
 
+import contextlib
 import functools
 import json
 import os
@@ -39,10 +40,14 @@ class Handover(Generic[T]):
             return
         # Not pydantic's JSON, which holds neither infinity nor a command line that is not UTF-8.
         text = json.dumps(adapter(self._kind).dump_python(value, by_alias=True), default=_plain)
-        descriptor = processes.memory_file("hpdaemon-handover")
-        with open(descriptor, "w", closefd=False) as file:
-            file.write(text)
-        self._keeper.hold(self._name, descriptor)
+        if (last := self._keeper.held.pop(self._name, None)) is not None:
+            os.close(last)  # our copy alone, so that saving needs no free descriptor
+        # With no memory left, the keeper keeps the state before. Server and lead make up for that.
+        with contextlib.suppress(OSError):
+            descriptor = processes.memory_file("hpdaemon-handover")
+            with open(descriptor, "w", closefd=False) as file:
+                file.write(text)
+            self._keeper.hold(self._name, descriptor)
 
     def clear(self) -> None:
         self._keeper.release(self._name)

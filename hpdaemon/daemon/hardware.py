@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import processes
 from ..protocol.cluster import EXIT_QUARANTINED, Certainty, Fault
+from .handover import Handover
 from .job import Job
 from .node import Node
 from .watchers.verdicts import Inconclusives
@@ -39,9 +40,15 @@ class Hardware:
         self._job = job
         self._others_busy = others_busy
         self._inconclusives = Inconclusives(node.emit)
+        self._due_reason = Handover(node.keeper, "quarantine-due", str)
         self._idle_round: asyncio.Task[Results | None] | None = None
         self._gpu_readings: asyncio.Task[None] | None = None
         self._quarantine_due: asyncio.Task[None] | None = None
+
+    def resume(self) -> None:
+        """Take up a quarantine that an earlier daemon had put off until the job's end."""
+        if (reason := self._due_reason.load()) is not None:
+            self._quarantine_after(self._job(), reason)
 
     async def watch(self) -> None:
         """In quarantine only the host is read: a GPU that any process has open cannot be reset."""
@@ -174,12 +181,15 @@ class Hardware:
             job.fail(Fault("device", culprits, fault.summary, EXIT_QUARANTINED, Certainty.PROVEN, evidence))
         node.quarantine(fault.summary)
 
-    def _quarantine_after(self, job: Job, reason: str) -> None:
+    def _quarantine_after(self, job: Job | None, reason: str) -> None:
         """This job goes on, and no other starts."""
 
         async def wait() -> None:
-            await job.closed.wait()
+            if job is not None:
+                await job.closed.wait()
             self._node.quarantine(reason)
+            self._due_reason.clear()
 
         if self._quarantine_due is None or self._quarantine_due.done():
+            self._due_reason.save(reason)
             self._quarantine_due = asyncio.create_task(wait())

@@ -40,6 +40,7 @@ from .watchers.group import Watchers, note_of
 
 TICK_S = 1.0
 CLEANUP_S = 10.0
+ATTACH_S = 0.05
 #: The keeper holds the connection to the lead, so that a daemon's restart does not look like its node's loss.
 LINK = "link-to-lead"
 
@@ -91,6 +92,9 @@ class Job:
         self.idle.set()
         self.closed = asyncio.Event()
         self.outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+        #: Whether an earlier daemon has brought the job some way.
+        self.resumed = state.report.serial > 0
+        self._attaching = self.resumed
         self._state = state
         self._handover = job_handover(node)
         self._generation: Generation | None = None
@@ -135,6 +139,11 @@ class Job:
         if state.outcome is not None:
             self.end(state.outcome)
         self._save()
+
+    async def attached(self) -> None:
+        """Let the job's tasks begin. A failure meanwhile is this daemon's, and not the job's."""
+        await asyncio.sleep(ATTACH_S)
+        self._attaching = False
 
     @property
     def report(self) -> Report:
@@ -183,7 +192,7 @@ class Job:
             outcome = await self.outcome
             self.stop_ranks()
             await self.idle.wait()
-            await asyncio.wait([rendezvous], timeout=CLEANUP_S)
+            await asyncio.wait([rendezvous], timeout=CLEANUP_S + self.spec.membership.node_timeout_s)
             # The last durable copy, for one, gets as long as the ranks got.
             await self.watchers.finish(max(CLEANUP_S, self.spec.launch.shutdown_timeout_s))
         finally:
@@ -292,10 +301,10 @@ class Job:
         state.report, move = follow(self.report, order)
         if move is Move.START:
             self._start_generation(GenerationState.of(order, self._store_host))
+        if order.quarantine is not None:  # first: a daemon that finds the job ended does not dial again
+            self.node.quarantine(order.quarantine)
         if order.phase is Phase.FINISH:
             self.end(Outcome(order.exit_code, order.reason, finished=True))
-        if order.quarantine is not None:
-            self.node.quarantine(order.quarantine)
         if order.phase is Phase.RUN and state.announced_run != order.record.run:
             state.announced_run = order.record.run
             self.emit("job_started", world_size=order.world_size, run=order.record.run)
@@ -310,13 +319,7 @@ class Job:
     # The job's own tasks
 
     def _save(self) -> None:
-        try:
-            self._handover.save(self._state)
-        except OSError as error:  # no descriptor or memory is left
-            self._handover.clear()
-            self.emit(
-                "local_trouble", summary=f"The job's state cannot be left with the keeper: {error.strerror}."
-            )
+        self._handover.save(self._state)
 
     async def _prepare(self, preflight: Callable[[], Awaitable[None]]) -> None:
         checking = asyncio.ensure_future(preflight())
@@ -409,7 +412,7 @@ class Job:
             self._tasks.discard(task)
             if task.cancelled() or (error := task.exception()) is None:
                 return
-            if isinstance(error, CommandError):
+            if isinstance(error, CommandError) and not (self._attaching and self.ranks is not None):
                 self.end(Outcome(error.exit_code, str(error), finished=False))
                 return
             self.node.exit_for_bug("job loop", error)

@@ -102,19 +102,28 @@ class LeadRunner:
         self._act()
 
     async def close(self) -> None:
-        deadline = time.monotonic() + LINGER_S
-        # Nodes that have yet to dial a new daemon would miss the news of the job's end.
-        while self.lead.absent and self.lead.order.phase is Phase.FINISH and time.monotonic() < deadline:  # noqa: ASYNC110
+        try:
+            if self._hub is not None and self.lead.order.phase is Phase.FINISH:
+                await self._until_all_know()
+                await self._hub.close(LINGER_S)
+        finally:
+            self._job.leading = None
+            stop_leading(self._job)
+            self._job.unlinked(time.monotonic())
+            if self._timer is not None:
+                self._timer.cancel()
+            for reserved in self._reserved:
+                reserved.close()
+            if self._hub is not None:
+                await self._hub.close()
+
+    async def _until_all_know(self) -> None:
+        """A node that is between two daemons would miss the job's end, and a quarantine with it."""
+        lead, deadline = self.lead, time.monotonic() + self._job.spec.membership.node_timeout_s
+        while time.monotonic() < deadline:
+            if not lead.absent and all(report.record.handled for report in lead.reports.values()):
+                return
             await asyncio.sleep(0.02)
-        self._job.leading = None
-        stop_leading(self._job)
-        self._job.unlinked(time.monotonic())
-        if self._timer is not None:
-            self._timer.cancel()
-        for reserved in self._reserved:
-            reserved.close()
-        if self._hub is not None:
-            await self._hub.close(LINGER_S if self.lead.order.phase is Phase.FINISH else 0.0)
 
     def tick(self) -> None:
         self._reserve_port()

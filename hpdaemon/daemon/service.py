@@ -55,6 +55,7 @@ class ServiceState:
     sources: reload.Sources
     job: SavedJob | None = None  # as job.json is, or is about to be
     last_job: dict[str, Any] | None = None
+    stop_signals: tuple[str, ...] = ()  # those of the last job
     reloading: PendingReload | None = None
 
 
@@ -99,16 +100,16 @@ class Service:
         daemon.commands |= {"start": self._on_start, "reload": self._on_reload}
         daemon.status.last = self._state.last_job
         node.on_change.append(self._on_change)
-        self._stop_signals = signals.handle(daemon, (), self._on_signal)
+        if spec is not None:
+            self._state.stop_signals = spec.launch.stop_signals
+        self._stop_signals = signals.handle(daemon, self._state.stop_signals, self._on_signal)
         async with daemon.running(attaching=attached.predecessor is not None):
-            tasks = [
-                node.spawn("heartbeat", self._stay_alive()),
-                node.spawn("idle rounds", self._idle_rounds()),
-            ]
+            node.spawn("heartbeat", self._stay_alive())
+            idle_rounds = node.spawn("idle rounds", self._idle_rounds())
             if attached.predecessor is None:
                 node.emit("daemon_started", cause="start", build=build(), summary=self._begin(spec))
             else:
-                self._attach()
+                await self._attach()
             self._say_ready()
             self._on_change()
             self._keeper.tell(messages.Notify("READY=1"))
@@ -116,10 +117,8 @@ class Service:
             await self._closing.wait()
             if self._running is not None:
                 await self._running
-            if self._writing is not None:
-                await asyncio.wait([self._writing], timeout=DISK_TIMEOUT_S)
-            tasks[1].cancel()
-            await asyncio.wait(tasks[1:], timeout=DISK_TIMEOUT_S)
+            idle_rounds.cancel()
+            await asyncio.wait([idle_rounds, *filter(None, [self._writing])], timeout=DISK_TIMEOUT_S)
             self._keeper.tell(messages.Quit())
 
     async def _take_state_folder(self) -> None:
@@ -153,16 +152,23 @@ class Service:
             await tick(min(messages.ALIVE_EVERY_S, self._settings.watchdog / 4))
             self._keeper.tell(messages.Alive())
 
-    def _attach(self) -> None:
+    async def _attach(self) -> None:
         attached = self._keeper.attached
+        if self._state.job is not None:  # the daemon before may not have got to write it
+            self._save(self._state.job)
         if (running := job_handover(self._node).load()) is not None:
             self._supervise(running.spec, self._daemon.resume(running))
+            assert self._daemon.job is not None
+            await self._daemon.job.attached()
             doing = f"{running.spec.name} goes on."
         else:
             self._node.spawn("start", self._begin_later())
             doing = "No job was running."
+        self._daemon.hardware.resume()
         if self._state.reloading is None or attached.reload_error is not None:
-            how = attached.reload_error or attached.predecessor
+            how = attached.predecessor
+            if attached.reload_error is not None:
+                how = f"{attached.reload_error} after a reload, so the old code and settings are back"
             summary = f"The daemon before this one {how}. {doing}"
             self._node.emit("daemon_started", "warning", cause="crash", build=build(), summary=summary)
         else:
@@ -194,7 +200,7 @@ class Service:
         return f"Starting {spec.name}."
 
     async def _begin_later(self) -> None:
-        """For a successor, which does not wait for HPD_COMMAND to be read."""
+        """`_begin`, without making the caller wait while HPD_COMMAND is checked."""
         if self._saved.exit_code is None:
             try:
                 spec = await asyncio.to_thread(self._read_command)
@@ -215,6 +221,7 @@ class Service:
         job = self._daemon.job
         assert job is not None
         job.outcome.add_done_callback(lambda _: self._on_change())
+        self._state.stop_signals = spec.launch.stop_signals
         self._stop_signals = signals.handle(self._daemon, spec.launch.stop_signals, self._on_signal)
 
         async def supervise() -> None:
@@ -307,8 +314,7 @@ class Service:
         async with self._reloading:
             sources = self._state.sources
             try:
-                given = request.settings if request.is_from_owner() else {}
-                wanted, from_file = await asyncio.to_thread(sources.reread, given)
+                wanted, from_file = await self._new_environment(request)
                 changes = reload.Changes.between(os.environ, wanted)
                 await reload.check(sources.program, wanted, job_too=bool(changes.next_job))
             except CommandError as error:
@@ -330,14 +336,29 @@ class Service:
             self._keeper.tell(
                 messages.Replace([*sources.program, *DAEMON_ARGUMENTS], reload.without_next_start(wanted))
             )
-            if self._closing.is_set():  # the signal came while we were leaving
+            if (
+                self._closing.is_set()
+            ):  # a stop signal came during `hand_over`, so the next daemon must get it
                 os.kill(self._keeper.pid, signal.SIGTERM)
             self._node.events.log.close()
             os._exit(0)
 
+    async def _new_environment(self, request: control.Request) -> tuple[dict[str, str], list[str]]:
+        """Beside a file, only systemd's own call may bring settings: a shell may have stray ones."""
+        sources = self._state.sources
+        counts = request.is_from_owner() and (
+            sources.env_file is None or request.main_pid == str(self._keeper.pid)
+        )
+        try:
+            async with asyncio.timeout(DISK_TIMEOUT_S):
+                return await asyncio.to_thread(sources.reread, request.settings if counts else {})
+        except TimeoutError:
+            raise CommandError(f"{sources.env_file} cannot be read: its disk does not answer.") from None
+
     def _answer_reload(self) -> None:
         attached, pending, self._state.reloading = self._keeper.attached, self._state.reloading, None
         if pending is None:
+            service_handover(self._keeper).save(self._state)
             return
         reply: control.Reply
         if attached.reload_error is not None or attached.predecessor:

@@ -21,6 +21,7 @@ def handle(
             if interrupted and number == signal.SIGINT:  # a second Ctrl-C
                 daemon.job.ranks.kill()
         interrupted |= number == signal.SIGINT
+        daemon.signalled.set()
         on_stop(number)
 
     def forward(number: signal.Signals) -> None:

@@ -34,8 +34,8 @@ class Status:
         self._publisher: Publisher | None = None
         self._neighbours: list[dict[str, Any]] = []
         self._published: dict[str, Any] | None = None
-        self._look = asyncio.Event()
-        self._nudge = False
+        self._refresh = asyncio.Event()
+        self._must_notify = False
 
     def brief(self) -> dict[str, Any]:
         job = self._job()
@@ -92,13 +92,13 @@ class Status:
         await self._ask_neighbours("status")
         return bool(self._neighbours)
 
-    def nudge_neighbours(self) -> None:
+    def notify_neighbours(self) -> None:
         """Have the other daemons of this state folder look at the quarantine, and at us, again."""
-        self._nudge = True
-        self._look.set()
+        self._must_notify = True
+        self._refresh.set()
 
-    def nudged(self) -> None:
-        self._look.set()
+    def notified(self) -> None:
+        self._refresh.set()
 
     @contextlib.asynccontextmanager
     async def publishing(self) -> AsyncIterator[None]:
@@ -114,7 +114,7 @@ class Status:
                 node.on_change.append(self._publish_if_changed)
             stack.callback(node.spawn("watch on other daemons", self._watch_neighbours()).cancel)
             stack.push_async_callback(self._ask_neighbours, "nudge")
-            self.nudge_neighbours()
+            self.notify_neighbours()
             yield
 
     async def hand_over(self, *, same_broker: bool) -> None:
@@ -161,9 +161,9 @@ class Status:
         node = self._node
         while True:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._look.wait(), NEIGHBOURS_EVERY_S)
-            self._look.clear()
-            nudge, self._nudge = self._nudge, False
+                await asyncio.wait_for(self._refresh.wait(), NEIGHBOURS_EVERY_S)
+            self._refresh.clear()
+            nudge, self._must_notify = self._must_notify, False
             with contextlib.suppress(OSError):
                 if nudge or self._publisher is not None:
                     await self._ask_neighbours("nudge" if nudge else "status")

@@ -40,7 +40,7 @@ class Preload:
         _check_inert(descriptors)
         self._versions = {path: _version(path) for path in _editable_files(("torch", *listed))}
         gc.freeze()  # a collection in a child would otherwise copy every page
-        # Its bindings report frozen objects as leaks. Elsewhere, collecting them would only slow the exit.
+        # triton reports frozen objects as leaks. Without it, unfreezing would only slow the exit.
         if "triton" in sys.modules:
             atexit.register(gc.unfreeze)
 

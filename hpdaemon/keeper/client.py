@@ -46,9 +46,8 @@ class KeeperClient(Keeper):
         self.tell(messages.Hold(name), [descriptor])
 
     def release(self, name: str) -> None:
-        if name in self.held:
-            super().release(name)  # first, so that it is the keeper that frees the memory
-            self.tell(messages.Release(name))
+        super().release(name)  # first, so that it is the keeper that frees the memory
+        self.tell(messages.Release(name))
 
     def path(self, name: str) -> str:
         if name not in self._numbers:

@@ -1,8 +1,10 @@
 """A descriptor that the event loop can write to without ever waiting for its reader."""
 
+import contextlib
 import os
 import select
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -27,6 +29,8 @@ class Outlet:
         self._queue: deque[bytes] = deque()
         self._queued = self._dropped = 0
         self._thread: threading.Thread | None = None
+        #: When the reader last took something.
+        self.moved_at = 0.0
         #: Why the last write failed, if it did.
         self.error: OSError | None = None
 
@@ -43,14 +47,19 @@ class Outlet:
             self._queue.append(lines)
             self._queued += len(lines)
             self._changed.notify_all()
-        if self._thread is None:
-            self._thread = threading.Thread(target=self._run, name="outlet", daemon=True)
-            self._thread.start()
+            if self._thread is None:
+                with contextlib.suppress(
+                    RuntimeError
+                ):  # no thread can be started; the next write tries again
+                    (thread := threading.Thread(target=self._run, name="outlet", daemon=True)).start()
+                    self._thread = thread
 
     def flush(self, timeout_s: float = 2.0) -> None:
         """Wait until all is written, or until the reader has taken nothing for `timeout_s` seconds."""
         with self._changed:
-            while self._queued and self._changed.wait(timeout_s):
+            while self._queued and (
+                self._changed.wait(timeout_s) or time.monotonic() - self.moved_at < timeout_s
+            ):
                 pass
 
     def _run(self) -> None:
@@ -74,6 +83,7 @@ class Outlet:
         while at < len(data):
             try:
                 at += os.write(self._descriptor, data[at : atomic_end(data, at)])
+                self.moved_at = time.monotonic()
             except BlockingIOError:  # someone who shares the descriptor made it non-blocking
                 select.select([], [self._descriptor], [])
             except OSError as error:

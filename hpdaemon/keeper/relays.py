@@ -51,14 +51,23 @@ class Relays:
         self.end_files()
         self._moved_at = time.monotonic()
         for thread in self._threads:
-            while thread.is_alive() and time.monotonic() - self._moved_at < TAIL_TIMEOUT_S:
+            while thread.is_alive() and not self._is_stuck():
                 thread.join(TAIL_EVERY_S)
         for outlet in self._outlets.values():
             outlet.flush()
 
+    def _is_stuck(self) -> bool:
+        moved_at = max(self._moved_at, *(outlet.moved_at for outlet in self._outlets.values()))
+        return time.monotonic() - moved_at > TAIL_TIMEOUT_S
+
     def _spawn(self, work: Callable[[], None]) -> None:
         thread = threading.Thread(target=work, name="relay", daemon=True)
-        thread.start()
+        try:
+            thread.start()
+        except RuntimeError:
+            self.say(
+                "hpdaemon: No thread can be started, so a rank's output is not shown. Raise `ulimit -u`."
+            )
         self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
 
     def _copy_pipe(self, relay: Relay, pipe: int) -> None:
@@ -76,19 +85,19 @@ class Relays:
 
     def _copy_file(self, relay: Relay, path: str, complete: threading.Event) -> None:
         """At the reader's pace. The rank writes the file itself, so that is always whole."""
-        splitter, offset, moved_at = Splitter(), 0, time.monotonic()
+        splitter, offset = Splitter(), 0
         filters = [os.fsencode(text) for text in relay.filters]
         while True:
             last_round = complete.is_set()
             if self._outlets[relay.stream].congested:
-                if last_round and time.monotonic() - moved_at > TAIL_TIMEOUT_S:
+                if last_round and self._is_stuck():
                     return
                 time.sleep(0.01)
                 continue
             data = b""
             with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
                 data = os.pread(file.fileno(), READ_BYTES, offset)
-            offset, moved_at = offset + len(data), time.monotonic()
+            offset += len(data)
             lines = splitter.feed(data) if data or last_round else []
             if matches := [line for line in lines if any(text in line for text in filters)]:
                 with contextlib.suppress(OSError), open(relay.copy_path, "ab") as copy:

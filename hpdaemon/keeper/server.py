@@ -11,7 +11,7 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import inf
 from typing import Any
 
@@ -26,8 +26,14 @@ TICK_S = 1.0
 #: For a daemon to become ready, other than the first, whose job may have devices to count.
 START_TIMEOUT_S = 60.0
 MAX_PAUSE_S = 5.0
+#: A daemon that fails within this time of being ready has not worked.
+TRIAL_S = 5.0
+#: After a stop signal, so many daemons get to try to stop the ranks in order.
+MAX_ENDS_WHILE_STOPPING = 5
 #: When the keeper exits, the fork server gets this long to end the ranks and free their memory.
 CLEANUP_S = 5.0
+#: And then the reader of their output gets this long.
+FLUSH_S = 10.0
 
 _PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -35,7 +41,7 @@ _PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, sign
 class _Daemon:
     """One run of the daemon. Its times are on the keeper's clock."""
 
-    def __init__(self, how: Ready | Replace, attached: Attached, now: float) -> None:
+    def __init__(self, how: Ready | Replace, attached: Attached, now: float, replaces: Ready | None) -> None:
         self.link, theirs = packets.pair()
         with theirs:
             packets.send(self.link, attached)
@@ -46,11 +52,20 @@ class _Daemon:
                 start_new_session=True,  # Ctrl-C reaches it once, through the keeper
             )
         self.link.setblocking(False)
-        self.started_at = self.heard_at = now
-        self.is_reload = isinstance(how, Replace)
-        self.ready = self.quits = False
+        #: For a reload: how to start the daemon before, should this one fail.
+        self.replaces = replaces
+        self.heard_at, self.ready_at = now, inf
+        self.quits = False
         self.successor: Replace | None = None
         self.killed_because: str | None = None
+
+    @property
+    def ready(self) -> bool:
+        return self.ready_at < inf
+
+    @property
+    def has_worked(self) -> bool:
+        return self.heard_at - self.ready_at >= TRIAL_S
 
 
 class KeeperServer:
@@ -101,10 +116,13 @@ class KeeperServer:
     # The daemon's life
 
     def _start(self, how: Ready | Replace) -> None:
+        before_reload = self._last if isinstance(how, Replace) else None
         try:
-            self._daemon = _Daemon(how, self._attached, self._now)
+            self._daemon = _Daemon(how, self._attached, self._now, before_reload)
         except OSError as error:
-            self._start_failed(f"could not be started: {error}", 1, was_reload=isinstance(how, Replace))
+            if self._attached.predecessor is None:
+                raise
+            self._replace(f"could not be run ({error})", before_reload, failed=True, was_ready=False)
 
     def _reap(self) -> bool:
         """Whether any child is left. Those of dead daemons are among them."""
@@ -121,32 +139,34 @@ class KeeperServer:
         self._daemon, daemon.process.returncode = None, code
         daemon.link.close()
         how = daemon.killed_because or (
-            f"was killed by {signal.strsignal(-code)!r}" if code < 0 else f"exited with code {code}"
+            f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
         )
         status = 128 - code if code < 0 else code
         self._ends_since_stop += self._stop_signal is not None
-        if daemon.quits or self._ends_since_stop > 2:
+        if daemon.quits or self._ends_since_stop > MAX_ENDS_WHILE_STOPPING:
             self._exit_code = status
-        elif not daemon.ready:
-            self._start_failed(how, status, was_reload=daemon.is_reload)
         elif daemon.successor is not None:
             self._attached = self._attached._replace(predecessor="")
             self._start(daemon.successor)
-        else:
-            self._attached = self._attached._replace(predecessor=how)
-            crashed_at_once = code > 0 and self._now - daemon.started_at < MAX_PAUSE_S
-            self._plan_start(failed=crashed_at_once)
-
-    def _start_failed(self, how: str, status: int, *, was_reload: bool) -> None:
-        if was_reload:
-            self._attached = self._attached._replace(reload_error=how)
-            self._plan_start(failed=False)
-        elif self._attached.predecessor is None or self._stop_signal is not None:
+        elif not daemon.ready and (self._attached.predecessor is None or (self._stop_signal and code > 0)):
             self._exit_code = status
         else:
+            # A SIGKILL or SIGTERM that is not ours says nothing about the daemon.
+            by_itself = daemon.killed_because is not None or -code not in (signal.SIGKILL, signal.SIGTERM)
+            self._replace(
+                how, daemon.replaces, failed=by_itself and not daemon.has_worked, was_ready=daemon.ready
+            )
+
+    def _replace(self, how: str, before_reload: Ready | None, *, failed: bool, was_ready: bool) -> None:
+        if before_reload is not None and (failed or not was_ready):
+            self._last, self._attached = before_reload, self._attached._replace(reload_error=how)
+            failed = False
+        else:
+            self._attached = self._attached._replace(predecessor=how)
+        if failed:
             left_s = self._last.lease_s - (self._now - self._renewed_at)
             self._say(f"The daemon {how} as it started. Ranks go on without one for {left_s:.0f} s more.")
-            self._plan_start(failed=True)
+        self._plan_start(failed=failed)
 
     def _plan_start(self, *, failed: bool) -> None:
         self._failures = self._failures + 1 if failed else 0
@@ -182,7 +202,7 @@ class KeeperServer:
                 time.sleep(0.02)
             if left:
                 processes.send(processes.descendants(os.getpid()), signal.SIGKILL)
-        self._relays.flush()
+        _in_thread(self._relays.flush, FLUSH_S)
 
     def _say(self, sentence: str) -> None:
         self._relays.say(f"hpdaemon: {sentence}")
@@ -225,16 +245,14 @@ class KeeperServer:
     def _obey(self, daemon: _Daemon, message: Any, descriptor: int | None) -> None:
         match message:
             case messages.Ready():
-                self._last, was_ready, daemon.ready = message, daemon.ready, True
-                self._attached = self._attached._replace(reload_error=None)
-                daemon.heard_at = self._now
-                if not self._failures:  # daemons that crash as soon as they are ready renew nothing
-                    self._renewed_at = self._now
                 self._catch(message.stop_signals)
-                if self._stop_signal is not None and not was_ready:
+                if self._stop_signal is not None and not daemon.ready:
                     processes.send([daemon.process.pid], self._stop_signal)
-            case messages.Alive():
-                self._renewed_at = daemon.heard_at = self._now
+                self._last, daemon.ready_at = message, min(daemon.ready_at, self._now)
+                self._attached = self._attached._replace(reload_error=None)
+                self._heard(daemon)
+            case messages.Alive() if daemon.ready:
+                self._heard(daemon)
             case messages.Hold(name) if descriptor is not None:
                 self._release(name)
                 self._held[name] = descriptor
@@ -254,10 +272,25 @@ class KeeperServer:
             case messages.Quit():
                 daemon.quits = True
 
+    def _heard(self, daemon: _Daemon) -> None:
+        daemon.heard_at = self._now
+        if daemon.has_worked or not self._failures:  # daemons that keep failing at once renew nothing
+            self._renewed_at = self._now
+
     def _release(self, name: str) -> None:
         if (descriptor := self._held.pop(name, None)) is None:
             return
         if os.fstat(descriptor).st_size < 2**24:
             os.close(descriptor)
         else:  # freeing memory takes about 0.2 s for each GiB
-            threading.Thread(target=os.close, args=(descriptor,), daemon=True).start()
+            _in_thread(lambda: os.close(descriptor), wait_s=0.0)
+
+
+def _in_thread(work: Callable[[], None], wait_s: float) -> None:
+    thread = threading.Thread(target=work, daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:  # a limit on processes has been reached
+        work()
+    else:
+        thread.join(wait_s)

@@ -6,13 +6,18 @@ import os
 import re
 import time
 from collections import deque
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from ..protocol import rank as shared
 from ..protocol.events import shorten
 from ..protocol.frames import is_ours
+from ..threads import DetachedExecutor
 
 MAX_FILE_BYTES = 2**20
+READ_TIMEOUT_S = 2.0
+
+_reads: list[Future[str]] = []
 
 
 class CrashReport(NamedTuple):
@@ -29,14 +34,24 @@ def _text(path: str) -> str:
         return ""
 
 
+def _text_on_any_disk(path: str | None) -> str:
+    """The log folder may be a dead mount. Once a read has hung, none is tried until it has returned."""
+    _reads[:] = [read for read in _reads if not read.done()]
+    if path is not None and not _reads:
+        _reads.append(read := DetachedExecutor().submit(_text, path))
+        with contextlib.suppress(TimeoutError):
+            return read.result(READ_TIMEOUT_S)
+    return ""
+
+
 def read_crash_report(page_path: str, error_file: str | None) -> CrashReport:
-    """From our own note, else from the `error.json` of torch's `@recorded`, else from faulthandler."""
+    """From our own note, else from the `error.json` of torch's `@record`, else from faulthandler."""
     with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
         note = json.loads(_text(page_path + shared.FAILURE_SUFFIX))
         errors = tuple(shorten(str(error), 2000) or "?" for error in note["errors"][:8])
         return CrashReport(int(note["exit_code"]), errors, shorten(str(note["traceback"])))
     with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
-        recorded: Any = json.loads(_text(error_file or os.devnull))["message"]
+        recorded: Any = json.loads(_text_on_any_disk(error_file))["message"]
         error = shorten(str(recorded["message"]), 2000) or "?"
         return CrashReport(1, (error,), shorten(str(recorded["extraInfo"]["py_callstack"])))
     stacks = re.split(

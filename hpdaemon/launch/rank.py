@@ -17,6 +17,7 @@ class RankProcess:
     code: int | None = None
     exited_at: float = math.inf
     signalled_at: float | None = None
+    signal_sent: bool = False  # that of `signalled_at`, which is saved before it is sent
     our_signals: set[int] = field(default_factory=set)
 
 

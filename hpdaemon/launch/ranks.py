@@ -138,14 +138,17 @@ class Ranks:
 
     def attach(self) -> None:
         """Go on with ranks that an earlier daemon has begun to fork, and give them this one's settings."""
-        assert self._launcher.server is not None
         self._server = self._launcher.server
-        self._server.on_change = self._read_server
         self._open_inbox()
         self._send_setup()
         if self.stopping:
             self._plan_stop()
-        self._read_server()
+        if self._server is not None:
+            self._server.on_change = self._read_server
+            self._read_server()
+        elif living := [rank for rank in self.all if rank.alive]:  # that daemon had killed the server
+            self._server_died = True
+            self._note_exits(dict.fromkeys(living, (-int(signal.SIGKILL), time.monotonic())))
 
     async def start(self, extra: Mapping[str, str], announce: Callable[[bool], None]) -> None:
         """Fork them, with `extra` in their environment. `announce` is first told whether they start warm.
@@ -234,7 +237,7 @@ class Ranks:
         number, since = self.state.stop_signal, self.state.stopping_since
         assert since is not None
         timeout_s, loop = self._launcher.spec.shutdown_timeout_s, asyncio.get_running_loop()
-        unsignalled = [rank for rank in self.all if rank.signalled_at is None]
+        unsignalled = [rank for rank in self.all if not rank.signal_sent]
         failing = [
             rank for rank in unsignalled if blame.certainty(rank.ending()) not in (None, Certainty.SECONDARY)
         ]
@@ -255,6 +258,8 @@ class Ranks:
         for pid in filter(None, (rank.pid for rank in living)):
             with contextlib.suppress(ProcessLookupError):  # one that was forked this instant has no group yet
                 processes.stop([-pid if os.getpgid(pid) == pid else pid], number)
+        for rank in living:
+            rank.signal_sent = True  # saved with the next change
 
     def _give_up(self) -> None:
         self._unkillable = True
@@ -396,6 +401,7 @@ class Ranks:
             rank.code, rank.exited_at = exits[rank]
         if ranks:
             self._on_exits(ranks)
+            self._save()
             self._changed.set()
 
     def _say_once(self, summary: str) -> None:

@@ -19,7 +19,7 @@ from ..protocol.rank_status import Condition, Frame, RankStatus, Worker
 from .rank import Rank
 
 TIMEOUT_S = 3.0
-# A monitor thread that has not run for this long is kept from it, and is not merely slow.
+# A monitor thread that has not run for this long cannot get the GIL, and is not merely slow.
 SILENT_S = 1.0
 MAX_ANSWER_BYTES = 4 * 2**20
 _POLL_S = 0.05

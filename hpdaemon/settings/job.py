@@ -6,7 +6,7 @@ import socket
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, Field, field_validator, model_validator
 
 from .fields import Duration, Integers, Name, Words
 
@@ -43,6 +43,14 @@ class JobSettings(BaseModel):
     backoff_max: Duration = Field(60.0, description="Longest such wait")
     nccl_capture: bool = Field(False, description="Keep each generation's NCCL logs, and summarise them")
     plan: Path | None = Field(None, description="A plan file: ranks get the strategy for the job's size")
+
+    @model_validator(mode="after")
+    def _watchdog_comes_first(self) -> "JobSettings":
+        if self.lease <= self.watchdog:
+            raise ValueError(
+                "HPD_LEASE should be longer than HPD_WATCHDOG, or a frozen daemon ends the ranks"
+            )
+        return self
 
     @field_validator("command")
     @classmethod

@@ -106,6 +106,18 @@ async def test_what_ignores_sigterm_is_killed_with_all_that_it_started(start, tm
     assert not any(alive(int(child.read_text())) for child in children)
 
 
+async def test_a_daemon_that_died_after_killing_the_fork_server_leaves_ranks_that_can_end(start):
+    first = await start("exec sleep 300")
+    first.launcher.server.on_change = lambda: None
+    state = adapter(RanksState).validate_python(adapter(RanksState).dump_python(first.ranks.state))
+    await first.launcher.server.kill()
+    second = Side("", first.launcher.keeper, first.launcher.state, state)
+    second.ranks.attach()
+    await second.ranks.ended()
+    assert (len(second.exits), second.ranks.fault().culprits) == (2, ())
+    second.launcher.inbox.close()
+
+
 async def test_the_death_of_the_fork_server_blames_no_rank(start):
     side = await start("exec sleep 300")
     side.launcher.server._child.kill()

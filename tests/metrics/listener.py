@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import tempfile
 
 import hpdaemon.runtime
@@ -13,7 +14,8 @@ def listening():
     """Supervise this process. Gives a function that returns the reports sent since its last call."""
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
-        page = shared.open_page(f"{folder}/page", create=True)
+        page = shared.map_page(descriptor := shared.create_page(f"{folder}/page"))
+        os.close(descriptor)
         lines = stack.enter_context(open(f"{folder}/page{shared.EVENTS_SUFFIX}", "w+b"))
         runtime = hpdaemon.runtime.Runtime(
             {shared.SOCKET_VARIABLE: f"{folder}/socket", shared.PAGE_VARIABLE: f"{folder}/page"}

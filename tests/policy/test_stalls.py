@@ -69,7 +69,7 @@ def test_a_job_that_has_never_shown_progress_is_not_ended():
 
 
 @pytest.mark.parametrize(
-    "gist",
+    "overview",
     [DiagnosisSummary(complete=False), DiagnosisSummary(finishing=True), DiagnosisSummary(crashed=True)],
 )
 def test_nothing_is_ended_with_a_node_unheard_or_a_job_that_is_ending_anyway(overview):

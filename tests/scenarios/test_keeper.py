@@ -8,12 +8,13 @@ import signal
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.brokers import Aggregator, Mosquitto
 from tests.daemons import alive
 from tests.jobs import Etcd, Loop, numbers, serve_nodes
-from tests.support import wait_for
+from tests.support import free_port, wait_for
 
 SLEEP = "--no-python sh -c 'echo $$ > pid; exec sleep 300'"
 
@@ -168,3 +169,50 @@ def test_a_verdict_that_comes_while_no_daemon_runs_quarantines_the_node(daemons)
     assert node.event("job_finished")["exit_code"] == 86
     assert [(each["cause"], each["culprits"]) for each in loop.incidents()] == [("sdc", [1])]
     assert node.status()["quarantine"]
+
+
+def test_a_node_that_is_between_two_daemons_as_the_job_ends_hears_of_it_and_of_its_quarantine(daemons):
+    script = "trap '' TERM; until [ -e go-$RANK ]; do sleep 0.02; done; [ $RANK = 0 ] || kill -SEGV $$"
+    flags = f"--nnodes 2 --master-addr 127.0.0.1 --master-port {free_port()}"
+    command = f"--no-python sh {daemons.script(script, 'train.sh')}"
+    lead, follower = (
+        daemons.serve(HPD_COMMAND=f"{flags} --node-rank {n} {command}", node=f"n{n}", HPD_QUARANTINE_AFTER=1)
+        for n in (0, 1)
+    )
+    follower.event("generation_started")
+    (daemons.folder / "go-1").touch()
+    wait_for(lambda: follower.events("rank_exited") and follower.status()["ranks"] == [])
+    with follower.without_daemon():
+        (daemons.folder / "go-0").touch()
+        lead.event("incident")
+    assert follower.event("job_finished")["exit_code"] == lead.event("job_finished")["exit_code"]
+    assert follower.status()["quarantine"]
+
+
+def test_a_successor_repeats_no_exit_writes_the_jobs_end_and_stops_on_the_jobs_signals(daemons):
+    script = "[ $RANK = 1 ] || until [ -e go ]; do sleep 0.02; done"
+    node = daemons.serve(HPD_COMMAND=f"--nproc-per-node 2 --no-python sh -c '{script}'")
+    node.event("rank_exited")
+    node.ctl("reload")
+    saved = daemons.folder / "state-node" / "job.json"
+    os.mkfifo(saved.with_name(f".job.json.{node.status()['pid']}"))  # the write will hang
+    (daemons.folder / "go").touch()
+    wait_for(lambda: node.status()["last_job"])
+    node.kill_daemon()
+    node.signal(signal.SIGHUP)
+    assert [event["rank"] for event in node.succeeds().events("rank_exited")] == [1, 0]
+    assert json.loads(saved.read_text())["exit_code"] == 0
+
+
+def test_a_fork_server_that_dies_while_no_daemon_runs_blames_no_rank(daemons):
+    node = daemons.serve(HPD_COMMAND=f"--max-restarts 1 {SLEEP}", HPD_BACKOFF=0)
+    rank = rank_pid(daemons)
+    node.status()
+    with node.without_daemon():
+        psutil.Process(rank).parent().kill()
+        wait_for(lambda: not alive(rank))
+    node.event("generation_started", generation=1)
+    assert ([each["culprits"] for each in node.events("incident")], node.events("internal_error")) == (
+        [[]],
+        [],
+    )

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import time
 
 import psutil
 import pytest
@@ -99,6 +100,30 @@ def test_a_low_soft_limit_of_descriptors_binds_the_ranks_but_not_the_daemon(daem
 def test_closed_streams_do_not_turn_success_into_failure(daemons):
     words = ["--no-python", "sh", "-c", "echo out && echo err >&2"]
     daemons.start(["sh", "-c", 'exec "$@" <&- >&- 2>&-', "sh", *HPDAEMON, "run", *words]).succeeds()
+
+
+def test_a_slow_reader_gets_teed_output_until_a_stop_signal_comes(daemons):
+    daemon = daemons.run("--tee", 1, "--no-python", "seq", 3_000_000, stdout=subprocess.PIPE)
+
+    def read_a_little():
+        return os.read(daemon.process.stdout.fileno(), 1024) and daemon.process.poll()
+
+    began = time.monotonic()
+    wait_for(
+        lambda: read_a_little() is None and daemon.events("job_finished") and time.monotonic() > began + 6
+    )
+    daemon.signal(signal.SIGTERM)
+    wait_for(lambda: read_a_little() is not None, timeout=30)
+    daemon.process.stdout.close()
+
+
+def test_no_secret_reaches_the_processes_that_check_the_flags(daemons):
+    wrapper = daemons.folder / daemons.script(f'#!/bin/sh\nenv >> seen\nexec {HPDAEMON[0]} "$@"\n', "python")
+    wrapper.chmod(0o755)
+    secret = {"HPD_CLUSTER_SECRET": "correct horse", "HPD_WARM_START": "false"}
+    daemons.run("-m", "this", PYTHON_EXEC=wrapper, **secret).succeeds()
+    seen = (daemons.folder / "seen").read_text()
+    assert (seen.count("TEST_MARK="), "correct horse" in seen) == (2, False)
 
 
 def test_a_command_line_of_a_megabyte_reaches_the_rank(daemons):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import hpdaemon
 from tests.daemons import alive
-from tests.jobs import NUMBERED, Loop, serve_nodes
+from tests.jobs import NUMBERED, Etcd, Loop, serve_nodes
 from tests.support import wait_for
 
 SLEEP = "--no-python sleep 300"
@@ -94,6 +94,19 @@ def test_the_cluster_secret_is_changed_one_node_at_a_time_under_running_ranks(da
     assert loop.incidents() == []
 
 
+def test_a_wrong_password_for_etcd_is_reported_and_ends_no_job(daemons):
+    with Etcd(daemons.folder, "--bcrypt-cost", "4") as etcd:
+        for command in ("user add root:the-password", "user grant-role root root", "auth enable"):
+            etcd.ctl(*command.split())
+        flags = f"--nnodes 1:2 --rdzv-conf last_call_timeout=1 --rdzv-backend etcd --rdzv-endpoint {etcd.endpoint}"
+        login = {"HPD_ETCD_USERNAME": "root", "HPD_ETCD_PASSWORD": "the-password"}
+        node = daemons.serve(HPD_COMMAND=f"{flags} --rdzv-id job {SLEEP}", **login)
+        node.event("generation_started")
+        node.ctl("reload", HPD_ETCD_PASSWORD="a-typing-error")
+        node.event("etcd_unreachable")
+        assert (node.status()["state"], node.events("rank_exited")) == ("running", [])
+
+
 def test_new_code_is_taken_up_only_by_a_reload_and_code_that_cannot_attach_is_rolled_back(daemons):
     link = daemons.folder / "hpdaemon"
 
@@ -102,8 +115,8 @@ def test_new_code_is_taken_up_only_by_a_reload_and_code_that_cannot_attach_is_ro
         shutil.copytree(Path(hpdaemon.__file__).parent, root / "hpdaemon")
         with (root / "hpdaemon/__init__.py").open("a") as file:
             file.write(f"__version__ = {version!r}\n")
-        with (root / "hpdaemon/daemon/service.py").open("a") as file:
-            file.write(attach and f"Service._attach = lambda self: {attach}\n")
+        with (root / "hpdaemon/launch/ranks.py").open("a") as file:
+            file.write(attach and f"Ranks.attach = lambda self: {attach}\n")
         (program := root / "run").write_text(
             f"#!{sys.executable}\nfrom hpdaemon.cli import main\nexit(main())\n"
         )

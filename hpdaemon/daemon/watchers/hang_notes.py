@@ -1,4 +1,7 @@
-"""What the lead and the nodes tell each other about progress and hangs."""
+"""What the lead and the nodes tell each other about progress and hangs.
+
+The texts `pulse` and `inquiry` are what earlier releases send over the link.
+"""
 
 from dataclasses import dataclass
 from typing import Literal

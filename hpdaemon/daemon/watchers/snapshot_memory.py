@@ -47,7 +47,6 @@ class SnapshotMemory(Watcher):
         self._keeper = job.node.keeper
         self._leaving = asyncio.Lock()
         self._last_restore: RestoreRecord | None = None  # in case its folder is cleaned
-        self._unmarked = False
         self.from_lead(TAINT, lambda found: self._taint(found, durably=False))
 
     @property
@@ -59,7 +58,7 @@ class SnapshotMemory(Watcher):
             slots = [
                 path for rank in range(self.job.spec.launch.ranks) for path in slots_of(self._memory, rank)
             ]
-            if self._keeper.names(_SLOTS) and slots[-1].is_symlink() and not self._unmarked:
+            if self._keeper.names(_SLOTS) and slots[-1].is_symlink():
                 return
             await self.close()  # the folder may have been cleaned, and the slots' labels with it
             # No name holds this memory, only descriptors. So the kernel frees it even after a SIGKILL.
@@ -93,13 +92,18 @@ class SnapshotMemory(Watcher):
             return
         async with self._leaving:
             restore = RestoreRecord.read(self._memory)
-            if restore and restore.folder and not self._unmarked and any(self._memory.glob("*.label")):
+            if (
+                restore
+                and restore.folder
+                and self._keeper.names(_SLOTS)
+                and any(self._memory.glob("*.label"))
+            ):
                 await self._write_last_copy(restore, Path(restore.folder), place)
             await self.close()
 
     async def close(self) -> None:
         """Free the memory, which takes about 0.2 s for each GiB."""
-        names, self._unmarked = self._keeper.names(_SLOTS), False
+        names = self._keeper.names(_SLOTS)
 
         def free() -> None:
             shutil.rmtree(self._memory, ignore_errors=True)
@@ -132,7 +136,11 @@ class SnapshotMemory(Watcher):
         try:
             taint.record(self._memory)
         except OSError:  # what cannot be marked must not be restored
-            self._unmarked = True
+            self.spawn(self._discard())
+
+    async def _discard(self) -> None:
+        async with self._leaving:
+            await self.close()
 
     async def _record(self, taint: Taint, folder: Path) -> None:
         if (error := await _in_folder(lambda: taint.record(folder))) is not None:

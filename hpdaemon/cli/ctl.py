@@ -146,7 +146,7 @@ def _the_one(daemons: dict[Path, Status], command: str, folders: list[Path]) -> 
 async def _ask(path: Path, request: control.Request) -> control.Reply:
     reply = await control.ask(path, request, timeout=None)
     if reply is None:
-        raise CommandError("The daemon ended before it answered.")
+        raise CommandError("The daemon ended before it answered. `hpdaemon ctl status` shows what was done.")
     if "error" in reply:
         bad_settings = request.command == "reload" and reply.get("exit_code") == UsageError.exit_code
         raise (UsageError if bad_settings else CommandError)(reply["error"])

@@ -4,7 +4,7 @@ import asyncio
 import signal
 
 from ..errors import CommandError
-from ..protocol.cluster import Departure, LeaveRequest
+from ..protocol.cluster import Departure, LeaveRequest, Phase
 from .control import Reply, Request
 from .daemon import Daemon
 from .job import Job
@@ -38,6 +38,11 @@ class Commands:
         job.leave(LeaveRequest(Departure.END, 128 + signal.SIGTERM, reason))
         await asyncio.wait([job.outcome])
         await job.closed.wait()
+        told = job.order is not None and job.order.phase is Phase.FINISH
+        if job.report.record.nodes > 1 and not told:
+            raise CommandError(
+                f"{job.spec.name} is stopped on this node, but its lead did not answer. Stop it there too."
+            )
         return {"message": f"Stopped {job.spec.name}."}
 
     async def restart(self, request: Request) -> Reply:

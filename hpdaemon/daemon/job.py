@@ -380,7 +380,10 @@ class Job:
         deadline = (
             time.monotonic() + self.spec.launch.shutdown_timeout_s + self.spec.membership.node_timeout_s
         )
-        while self._send is not None and time.monotonic() < deadline:
+        # A lead that is between two daemons must hear of it too, unless this node is expected back anyway.
+        relinks = self.node.mode == "serve" and self.report.ran >= 0 and request.kind is not Departure.PAUSE
+        relink_s = self.spec.membership.node_timeout_s if relinks else 0.0
+        while time.monotonic() < min(deadline, self._leadless_since + relink_s):
             await asyncio.sleep(0.02)
             if self.order is not None and (self.order.phase is Phase.WAIT or self.order.assignment is None):
                 break

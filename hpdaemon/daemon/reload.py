@@ -7,6 +7,7 @@ from pathlib import Path
 
 from .. import children
 from ..errors import CommandError, UsageError
+from ..protocol.cluster import Report
 from ..settings import PREFIX, envfile
 
 CHECK_TIMEOUT_S = 60.0
@@ -84,6 +85,10 @@ class Changes:
                 changes.now.append(name)
         return changes
 
+    def at_once(self) -> "Changes":
+        """For a node on which no job runs."""
+        return Changes(sorted(self.now + self.next_generation + self.next_job), next_start=self.next_start)
+
     def sentences(self) -> list[str]:
         parts = (
             ("In force now", self.now),
@@ -94,6 +99,28 @@ class Changes:
         return [f"{when}: {', '.join(names)}." for when, names in parts if names] or [
             "No setting has changed."
         ]
+
+
+@dataclass
+class Waiting:
+    """The values that a job still runs with, of variables that a reload has changed. None is unset."""
+
+    values: dict[str, str | None] = field(default_factory=dict)
+    incarnation: str = ""
+    generation: int = -1
+
+    @classmethod
+    def of(cls, changes: Changes, in_force: Mapping[str, str], report: Report) -> "Waiting":
+        names = changes.next_generation + changes.next_job
+        return cls({name: in_force.get(name) for name in names}, report.incarnation, report.ran)
+
+    def in_force(self, report: Report) -> dict[str, str]:
+        """The environment as that job sees it now."""
+        values: dict[str, str | None] = dict(os.environ)
+        for name, value in self.values.items() if report.incarnation == self.incarnation else ():
+            if report.ran == self.generation or _is_among(name, _NEXT_JOB):
+                values[name] = value
+        return {name: value for name, value in values.items() if value is not None}
 
 
 def _is_among(name: str, names: Collection[str]) -> bool:

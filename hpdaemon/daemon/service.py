@@ -11,7 +11,7 @@ import signal
 import socket
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NoReturn
 
 from ..build import build
@@ -44,6 +44,7 @@ _RELOAD_CALLER = "reload-caller"
 @dataclass
 class PendingReload:
     changes: reload.Changes
+    waiting: reload.Waiting
     from_file: list[str]
     build: str  # of the daemon that left
 
@@ -56,6 +57,7 @@ class ServiceState:
     job: SavedJob | None = None  # as job.json is, or is about to be
     last_job: dict[str, Any] | None = None
     stop_signals: tuple[str, ...] = ()  # those of the last job
+    waiting: reload.Waiting = field(default_factory=reload.Waiting)
     reloading: PendingReload | None = None
 
 
@@ -315,30 +317,27 @@ class Service:
             sources = self._state.sources
             try:
                 wanted, from_file = await self._new_environment(request)
-                changes = reload.Changes.between(os.environ, wanted)
-                await reload.check(sources.program, wanted, job_too=bool(changes.next_job))
+                new_job = reload.Changes.between(os.environ, wanted).next_job
+                await reload.check(sources.program, wanted, job_too=bool(new_job))
             except CommandError as error:
                 self._node.emit("reload_refused", summary=f"The old code and settings stay. {error}")
                 raise type(error)(f"{error} Nothing was reloaded.") from None
             job = self._daemon.job
             if self._closing.is_set() or (job is not None and job.state == "stopping"):
                 raise CommandError("The job is stopping. Reload once it has ended.")
-            if job is None:  # nothing runs that would keep them waiting
-                changes.now, changes.next_generation, changes.next_job = (
-                    sorted(changes.now + changes.next_generation + changes.next_job),
-                    [],
-                    [],
-                )
+            if job is None:
+                changes, waiting = reload.Changes.between(os.environ, wanted).at_once(), reload.Waiting()
+            else:
+                changes = reload.Changes.between(in_force := self._state.waiting.in_force(job.report), wanted)
+                waiting = reload.Waiting.of(changes, in_force, job.report)
             await self._daemon.status.hand_over(same_broker="HPD_MQTT_URL" not in changes.now)
-            self._state.reloading = PendingReload(changes, from_file, build())
+            self._state.reloading = PendingReload(changes, waiting, from_file, build())
             service_handover(self._keeper).save(self._state)
             self._keeper.hold(_RELOAD_CALLER, os.dup(request.connection.fileno()))
             self._keeper.tell(
                 messages.Replace([*sources.program, *DAEMON_ARGUMENTS], reload.without_next_start(wanted))
             )
-            if (
-                self._closing.is_set()
-            ):  # a stop signal came during `hand_over`, so the next daemon must get it
+            if self._closing.is_set():  # a stop signal has come meanwhile, and the next daemon must get it
                 os.kill(self._keeper.pid, signal.SIGTERM)
             self._node.events.log.close()
             os._exit(0)
@@ -365,7 +364,7 @@ class Service:
             how = attached.reload_error or attached.predecessor
             reply = {"error": f"The new daemon {how}, so the old code and settings are back. See the log."}
         else:
-            self._state.sources.from_file = pending.from_file
+            self._state.sources.from_file, self._state.waiting = pending.from_file, pending.waiting
             code = "the same code" if pending.build == build() else f"{build()}, after {pending.build}"
             lines = [f"Reloaded, with {code}.", *pending.changes.sentences()]
             ranks = self._daemon.status.versions()["ranks"]

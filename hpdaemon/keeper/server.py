@@ -149,6 +149,10 @@ class KeeperServer:
             self._attached = self._attached._replace(predecessor="")
             self._start(daemon.successor)
         elif not daemon.ready and (self._attached.predecessor is None or (self._stop_signal and code > 0)):
+            if code < 0 or self._attached.predecessor is not None:  # else it has said why
+                self._say(
+                    f"The daemon {how} as it started. Any ranks are ended, and no last copy is written."
+                )
             self._exit_code = status
         else:
             # A SIGKILL or SIGTERM that is not ours says nothing about the daemon.
@@ -182,7 +186,7 @@ class KeeperServer:
         elif daemon is None:
             if self._now >= self._start_at:
                 self._start(self._last)
-        elif daemon.ready or self._attached.predecessor is not None:
+        elif daemon.ready or self._attached.predecessor is not None or self._stop_signal is not None:
             limit_s = (
                 min(self._last.watchdog_s, systemd.watchdog_s() or inf) if daemon.ready else START_TIMEOUT_S
             )
@@ -226,7 +230,8 @@ class KeeperServer:
                     and daemon
                     and (daemon.ready or self._attached.predecessor is None)
                 ):
-                    processes.send([daemon.process.pid], number)
+                    send = processes.send if daemon.ready else processes.stop
+                    send([daemon.process.pid], number)
 
     # Messages
 

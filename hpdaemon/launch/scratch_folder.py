@@ -23,7 +23,7 @@ def usable(folder: str | None, ranks: int) -> tuple[str, OSError | None]:
     first_error = None
     for candidate in _candidates(folder):
         try:
-            _make(candidate, ranks)
+            make(candidate, ranks)
         except OSError as error:
             first_error = first_error or OSError(error.errno, error.strerror, os.path.dirname(candidate))
             if candidate != folder:
@@ -47,7 +47,7 @@ def _candidates(folder: str | None) -> Iterator[str]:
             yield os.path.join(root, f"hpdaemon-{os.urandom(6).hex()}")
 
 
-def _make(folder: str, ranks: int) -> None:
+def make(folder: str, ranks: int) -> None:
     with contextlib.suppress(FileExistsError):
         os.mkdir(folder, 0o700)
     if os.lstat(folder).st_uid != os.geteuid():  # it was removed, and another user has taken its name

@@ -36,7 +36,7 @@ def root_cause(
 
 
 def lead_lost(record: JobRecord) -> Fault:
-    return _node_lost([record.lead_name], range(record.lead_ranks), "lost its daemon, which led the job")
+    return _node_lost([record.lead_name], range(record.lead_ranks), "was lost while it led the job")
 
 
 def _node_lost(names: Sequence[str], ranks: Sequence[int], how: str) -> Fault:

@@ -98,7 +98,7 @@ class SavesLast(Lead):
 @pytest.mark.parametrize(
     ("lead_class", "game", "failure", "text"),
     [
-        (SavesNothing, play_kills, Disturbed, "lost its daemon"),
+        (SavesNothing, play_kills, Disturbed, "was lost while it led"),
         (WaitsForNobody, play_crashes, Misreported, "node_lost"),
         (SavesNoIncident, play_crashes, Misreported, r"found \(\[\]"),
         (SavesLast, play_crashes, Misreported, r"found \(\[\('crash'.*\('crash'"),

@@ -4,8 +4,10 @@ import contextlib
 import json
 import os
 import random
+import shutil
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -216,3 +218,26 @@ def test_a_fork_server_that_dies_while_no_daemon_runs_blames_no_rank(daemons):
         [[]],
         [],
     )
+
+
+def test_a_stop_on_a_follower_reaches_a_lead_that_is_between_two_daemons(daemons):
+    (lead, follower), loop = serve_nodes(daemons, 2), Loop(daemons)
+    loop.running(world=2)
+    with ThreadPoolExecutor() as pool:
+        with lead.without_daemon():
+            stop = pool.submit(follower.ctl, "stop")
+            follower.event("rank_exited")
+        assert "Stopped" in stop.result().stdout
+    assert (lead.event("job_finished")["exit_code"], loop.incidents()) == (143, [])
+
+
+def test_snapshots_and_the_last_copy_go_on_after_their_folder_in_memory_is_cleaned(daemons):
+    (node,), loop = serve_nodes(daemons, 1, HPD_SNAPSHOT_DIR=daemons.folder / "copies"), Loop(daemons)
+    rank = loop.running(world=2)[0]
+    node.event("state_empty")
+    shutil.rmtree(Path(rank["scratch"]).rename(rank["scratch"] + "-cleaned"), ignore_errors=True)
+    assert "made again" in node.event("local_trouble")["summary"]
+    step = loop.running(world=2)[0]["step"]
+    wait_for(lambda: loop.steps()[-1]["step"] > step + 5)
+    node.signal(signal.SIGTERM)
+    assert node.succeeds().events("state_copied")[-1]["saved_step"] > step

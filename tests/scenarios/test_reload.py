@@ -43,6 +43,7 @@ def test_settings_apply_to_running_ranks_or_are_named_and_bad_ones_are_refused(d
         "next_job": ["HPD_COMMAND"],
         "next_start": [],
     }
+    assert node.ctl("reload").stdout.count("Waiting for the next") == 2
     for rank in (0, 1):
         node.event("stress_round", rank=rank, verdict="pass", generation=0)
     assert [(rank["pid"], rank["colour"]) for rank in loop.running(world=2)] == [
@@ -55,6 +56,9 @@ def test_settings_apply_to_running_ranks_or_are_named_and_bad_ones_are_refused(d
     ranks = loop.running(world=2, after=0)
     assert (ranks[0]["colour"], ranks[0]["step"] > 5) == ("blue", True)
     assert b"--fast" not in Path(f"/proc/{ranks[0]['pid']}/cmdline").read_bytes()
+    assert node.ctl("reload").stdout.splitlines()[1:] == [
+        "Waiting for the next job (`hpdaemon ctl stop`, then `start`): HPD_COMMAND."
+    ]
     node.ctl("stop")
     node.ctl("start")
     ranks = loop.running(world=2)
@@ -98,7 +102,8 @@ def test_a_wrong_password_for_etcd_is_reported_and_ends_no_job(daemons):
     with Etcd(daemons.folder, "--bcrypt-cost", "4") as etcd:
         for command in ("user add root:the-password", "user grant-role root root", "auth enable"):
             etcd.ctl(*command.split())
-        flags = f"--nnodes 1:2 --rdzv-conf last_call_timeout=1 --rdzv-backend etcd --rdzv-endpoint {etcd.endpoint}"
+        flags = f"--nnodes 1:2 --rdzv-backend etcd --rdzv-endpoint {etcd.endpoint}"
+        flags += " --rdzv-conf last_call_timeout=1"
         login = {"HPD_ETCD_USERNAME": "root", "HPD_ETCD_PASSWORD": "the-password"}
         node = daemons.serve(HPD_COMMAND=f"{flags} --rdzv-id job {SLEEP}", **login)
         node.event("generation_started")

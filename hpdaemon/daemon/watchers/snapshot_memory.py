@@ -14,13 +14,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ... import children
+from ...launch import scratch_folder
+from ...launch.ranks import Ranks
 from ...launch.spec import Placement
 from ...protocol.events import Event
 from ...protocol.saved_state import LEAVING, SETUP_VARIABLE, RestoreRecord, Setup, Taint, drafts_of, slots_of
+from ...ticks import tick
 from .base import JobView, Topic, Watcher
 
 #: For the creation or removal of an empty file in the snapshot folder.
 FOLDER_TIMEOUT_S = 5.0
+CHECK_EVERY_S = 1.0
 
 _CHECKS = ("aic", "hccs", "model")
 _SLOTS = "snapshot-"  # how their names in the keeper begin
@@ -53,22 +57,42 @@ class SnapshotMemory(Watcher):
     def _memory(self) -> Path:
         return Path(self.job.launcher.scratch, "state")
 
+    @property
+    def _slots(self) -> list[Path]:
+        return [path for rank in range(self.job.spec.launch.ranks) for path in slots_of(self._memory, rank)]
+
     async def prepare(self, place: Placement) -> None:
         async with self._leaving:  # a spare that is needed again may still be writing
-            slots = [
-                path for rank in range(self.job.spec.launch.ranks) for path in slots_of(self._memory, rank)
-            ]
-            if self._keeper.names(_SLOTS) and slots[-1].is_symlink():
+            if self._keeper.names(_SLOTS) and self._slots[-1].is_symlink():
                 return
             await self.close()  # the folder may have been cleaned, and the slots' labels with it
-            # No name holds this memory, only descriptors. So the kernel frees it even after a SIGKILL.
             try:
-                self._memory.mkdir()
-                for path in slots:
-                    self._keeper.memory_file(_SLOTS + path.name)
-                    path.symlink_to(self._keeper.path(_SLOTS + path.name))
+                self._link_slots()
             except OSError:
                 await self.close()  # a rank that misses it says so
+
+    def _link_slots(self) -> None:
+        """No name holds this memory, only descriptors. So the kernel frees it even after a SIGKILL."""
+        self._memory.mkdir()
+        for path in self._slots:
+            self._keeper.memory_file(_SLOTS + path.name)
+            path.symlink_to(self._keeper.path(_SLOTS + path.name))
+
+    async def during(self, ranks: Ranks) -> None:
+        """A cleaning of /dev/shm would stop snapshots, and with them durable copies."""
+        while True:
+            if self._memory.is_dir():
+                self._last_restore = self._last_restore or RestoreRecord.read(self._memory)
+            elif self._last_restore is not None and self._keeper.names(_SLOTS):
+                with contextlib.suppress(OSError):
+                    scratch_folder.make(self.job.launcher.scratch, len(ranks.all))
+                    self._link_slots()
+                    self._last_restore.write(self._memory)
+                    summary = (
+                        f"{self.job.launcher.scratch} was removed under the job, and has been made again."
+                    )
+                    self.job.emit("local_trouble", summary=summary)
+            await tick(CHECK_EVERY_S)
 
     def environment(self, place: Placement) -> dict[str, str]:
         setup = self._setup._replace(
@@ -78,7 +102,7 @@ class SnapshotMemory(Watcher):
 
     def on_rank_event(self, event: Event) -> None:
         if event["event"] in ("state_restored", "state_empty"):
-            self._last_restore = RestoreRecord.read(self._memory)
+            self._last_restore = RestoreRecord.read(self._memory) or self._last_restore
         elif event["event"] == "stress_round" and event.get("verdict") == "sdc" and event.get("fatal"):
             self._taint(Corruption.of(event.get("check"), event.get("step")))
 

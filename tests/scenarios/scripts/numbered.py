@@ -19,6 +19,7 @@ about = {
     "world": dist.get_world_size(),
     "store": f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}",
     "pid": os.getpid(),
+    "scratch": os.path.dirname(os.environ["HPDAEMON_PAGE"]),
     "colour": os.environ.get("COLOUR"),
 }
 step, done = state.restore(), torch.zeros(1)

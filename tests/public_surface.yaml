@@ -264,6 +264,7 @@ commands:
   ctl (argument 1) diagnose: exists
   ctl (argument 1) quarantine: exists
   ctl (argument 1) release: exists
+  ctl (argument 1) reload: exists
   ctl (argument 1) restart: exists
   ctl (argument 1) start: exists
   ctl (argument 1) status: exists
@@ -365,7 +366,11 @@ commands:
   run -r: one value
   run -t: one value
   serve: exists
+  serve --check: switch
+  serve --daemon: one value
+  serve --env-file: one value
   serve --help: switch
+  serve --program: one value
   serve -h: switch
   stress: exists
   stress --help: switch
@@ -395,6 +400,7 @@ settings:
   HPD_HTTP_TOKEN: null
   HPD_HTTP_TOKEN_FILE: null
   HPD_JOB: null
+  HPD_LEASE: 600.0
   HPD_LOG_FORMAT: null
   HPD_LOG_FORMAT=console: exists
   HPD_LOG_FORMAT=json: exists
@@ -413,6 +419,7 @@ settings:
   HPD_NO_RETRY_CODES: []
   HPD_PLAN: null
   HPD_PRELOAD: []
+  HPD_PRELOAD_TIMEOUT: 60.0
   HPD_QUARANTINE_AFTER: 0
   HPD_RESTART_REFILL: 0.0
   HPD_RETENTION_AGE: 2592000.0
@@ -439,10 +446,17 @@ settings:
   HPD_STRESS_PATIENCE: 5.0
   HPD_STRESS_TIME_BUDGET: 0.2
   HPD_WARM_START: true
+  HPD_WATCHDOG: 10.0
 events:
+- aggregator_started
+- checkpoint_failing
 - cold_start
 - daemon_started
+- database_failing
 - device_fault
+- doctor_fault
+- doctor_started
+- doctor_weights
 - etcd_reachable
 - etcd_unreachable
 - event_log_failing
@@ -467,6 +481,8 @@ events:
 - lead_changed
 - link_lost
 - link_unauthenticated
+- local_trouble
+- message_skipped
 - metrics
 - mqtt_connected
 - mqtt_denied
@@ -480,9 +496,11 @@ events:
 - node_refused
 - node_released
 - non_finite
+- output
 - plan_chosen
 - rank_exited
 - rank_garbled
+- reload_refused
 - restart_asked
 - resume_not_exact
 - rolled_back
@@ -506,6 +524,7 @@ events:
 - stress_injector_armed
 - stress_round
 - stress_round_skipped
+- telemetry_failed
 - waiting
 topics:
 - hpd/v1/jobs/JOB/summary
@@ -529,6 +548,7 @@ routes:
 - /metrics
 - /static/app.js
 prometheus:
+  hpdaemon_aggregator_info: gauge
   hpdaemon_broker_connected: gauge
   hpdaemon_database_bytes: gauge
   hpdaemon_events_expired_total: counter
@@ -547,6 +567,7 @@ prometheus:
   hpdaemon_job_world_size: gauge
   hpdaemon_jobs: gauge
   hpdaemon_messages_skipped_total: counter
+  hpdaemon_node_info: gauge
   hpdaemon_nodes: gauge
   hpdaemon_problem: gauge
   hpdaemon_problems: gauge

@@ -110,6 +110,7 @@ class Daemon:
             finally:
                 self.node.keeper.release(_SLOT_LOCK)
                 self.job = None
+                self.hardware.quarantine_if_due()
                 job.closed.set()
                 self.node.changed()
 

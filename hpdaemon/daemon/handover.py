@@ -25,7 +25,7 @@ adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
 class Handover(Generic[T]):
     def __init__(self, keeper: Keeper, name: str, kind: type[T]) -> None:
         self._keeper = keeper
-        self._name = f"state-{name}"
+        self._name = f"handover-{name}"
         self._kind: Any = kind
 
     def load(self) -> T | None:

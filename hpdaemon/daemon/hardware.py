@@ -40,15 +40,17 @@ class Hardware:
         self._job = job
         self._others_busy = others_busy
         self._inconclusives = Inconclusives(node.emit)
-        self._due_reason = Handover(node.keeper, "quarantine-due", str)
+        self._saved_due = Handover(node.keeper, "quarantine-due", str)
+        self._due = self._saved_due.load()
         self._idle_round: asyncio.Task[Results | None] | None = None
         self._gpu_readings: asyncio.Task[None] | None = None
-        self._quarantine_due: asyncio.Task[None] | None = None
 
-    def resume(self) -> None:
-        """Take up a quarantine that an earlier daemon had put off until the job's end."""
-        if (reason := self._due_reason.load()) is not None:
-            self._quarantine_after(self._job(), reason)
+    def quarantine_if_due(self) -> None:
+        """Begin a quarantine that was put off until no job runs."""
+        if self._due is not None and self._job() is None:
+            self._node.quarantine(self._due)
+            self._due = None
+            self._saved_due.clear()
 
     async def watch(self) -> None:
         """In quarantine only the host is read: a GPU that any process has open cannot be reset."""
@@ -163,7 +165,7 @@ class Hardware:
     async def _act_on(self, fault: DeviceFault) -> None:
         node, job = self._node, self._job()
         if job is not None and (fault.can_wait or (fault.old and job.ranks is None)):
-            self._quarantine_after(job, fault.summary)
+            self._quarantine_after_job(fault.summary)
             return
         if job is not None and (ranks := job.ranks) is not None:
             pids = {rank.rank: {rank.pid} for rank in ranks.all if rank.pid}
@@ -175,21 +177,15 @@ class Hardware:
             # Not being listed proves nothing: in a container, NVML gives the host's numbers.
             elsewhere = pids and not any(own.isdisjoint(fault.pids_elsewhere) for own in pids.values())
             if not culprits and (elsewhere or fault.old):
-                self._quarantine_after(job, fault.summary)
+                self._quarantine_after_job(fault.summary)
                 return
             evidence = {"device": fault.device, "uuid": fault.uuid, **fault.evidence}
             job.fail(Fault("device", culprits, fault.summary, EXIT_QUARANTINED, Certainty.PROVEN, evidence))
         node.quarantine(fault.summary)
 
-    def _quarantine_after(self, job: Job | None, reason: str) -> None:
+    def _quarantine_after_job(self, reason: str) -> None:
         """This job goes on, and no other starts."""
-
-        async def wait() -> None:
-            if job is not None:
-                await job.closed.wait()
-            self._node.quarantine(reason)
-            self._due_reason.clear()
-
-        if self._quarantine_due is None or self._quarantine_due.done():
-            self._due_reason.save(reason)
-            self._quarantine_due = asyncio.create_task(wait())
+        if self._due is None:
+            self._due = reason
+            self._saved_due.save(reason)
+        self.quarantine_if_due()

@@ -166,7 +166,7 @@ class Service:
         else:
             self._node.spawn("start", self._begin_later())
             doing = "No job was running."
-        self._daemon.hardware.resume()
+        self._daemon.hardware.quarantine_if_due()
         if self._state.reloading is None or attached.reload_error is not None:
             how = attached.predecessor
             if attached.reload_error is not None:

@@ -11,6 +11,8 @@ from tests.stress.job import run
 from tests.stress.lacking import only_parameters_are_compared
 from tests.support import needs_compile
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_call_is_intercepted_and_the_plain_call_runs_hooks():
     model, seen = nn.Identity(), []

@@ -53,7 +53,7 @@ def test_a_jobs_state_comes_back_as_it_was_saved():
 def test_the_state_that_an_earlier_release_leaves_is_read():
     """Never write this file anew: a reload may follow any release that has a keeper."""
     held = keeper()
-    held.hold("state-job", os.open(Path(__file__).parent / "data/job-state-1.json", os.O_RDONLY))
+    held.hold("handover-job", os.open(Path(__file__).parent / "data/job-state-1.json", os.O_RDONLY))
     loaded = Handover(held, "job", JobState).load()
     assert (loaded.spec.launch.ranks, loaded.report.record.generation) == (2, 3)
     assert [process.pid for process in loaded.generation.ranks.processes] == [7, 8]

@@ -112,10 +112,11 @@ async def test_a_daemon_that_died_after_killing_the_fork_server_leaves_ranks_tha
     state = adapter(RanksState).validate_python(adapter(RanksState).dump_python(first.ranks.state))
     await first.launcher.server.kill()
     second = Side("", first.launcher.keeper, first.launcher.state, state)
+    first.last = second
+    first.launcher.inbox._stop_reading()
     second.ranks.attach()
     await second.ranks.ended()
     assert (len(second.exits), second.ranks.fault().culprits) == (2, ())
-    second.launcher.inbox.close()
 
 
 async def test_the_death_of_the_fork_server_blames_no_rank(start):

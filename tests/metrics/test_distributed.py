@@ -21,6 +21,9 @@ from hpdaemon.metrics.argmax import argmax
 from tests.metrics.listener import listening
 from tests.metrics.ranks import Ranks, Traffic
 
+pytestmark = pytest.mark.slow
+
+
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 AWKWARD = [0.0, -0.0, 1.0, -1.0, math.inf, -math.inf, math.nan, -math.nan, 1e-45, -1e-45, 1 + 2**-52, 5e-324]
 

@@ -14,6 +14,9 @@ from tests.policy.simulation import (
     play_late_crash,
 )
 
+pytestmark = pytest.mark.slow
+
+
 both_forms = pytest.mark.parametrize("etcd", [False, True], ids=["static", "etcd"])
 
 

@@ -55,7 +55,7 @@ def test_a_sound_quarantined_node_passes_and_nothing_of_the_users_is_touched(dae
     for folder in (own, system):
         folder.mkdir(parents=True)
         state_folder.quarantine(folder, "A bad fan.")
-    (log := tmp_path / "events.jsonl").write_text("earlier\n")
+    (log := tmp_path / "events.jsonl").write_text('{"event": "spare"}\n')
     with Mosquitto(tmp_path) as broker, Subscriber(broker.port, "#") as subscriber:
         doctor = daemons.start(
             [*DOCTOR, "--json"],
@@ -80,7 +80,7 @@ def test_a_sound_quarantined_node_passes_and_nothing_of_the_users_is_touched(dae
     assert rows["device_readings"]["detail"].startswith("2 GPUs gave readings")
     assert rows["kill_restart"]["seconds"] > 0
     assert report["quarantine"] == "A bad fan."
-    assert log.read_text() == "earlier\n"
+    assert log.read_text() == '{"event": "spare"}\n'
     assert os.listdir(own) == os.listdir(system) == [state_folder.QUARANTINE]
     assert not (tmp_path / "copies").exists()
     assert_nothing_is_left(daemons)

@@ -14,6 +14,9 @@ from hpdaemon.snapshots import StateError, copying, folder_worker, parts, writin
 from tests.snapshots.trainer import Trainer, end_process, give_setup
 from tests.support import wait_for
 
+pytestmark = pytest.mark.slow
+
+
 TIMEOUT_S = 1.0
 
 

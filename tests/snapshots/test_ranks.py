@@ -14,6 +14,8 @@ from hpdaemon.snapshots.slots import Slot
 from tests.metrics.ranks import Ranks
 from tests.snapshots.trainer import Trainer, end_process, give_setup
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def jobs():

@@ -18,6 +18,8 @@ from hpdaemon.snapshots import StateError, memory_limit, tree
 from hpdaemon.snapshots.slots import Slot
 from tests.snapshots.trainer import Trainer, end_process, flip_a_bit, give_setup, round_ends
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def memory(tmp_path):

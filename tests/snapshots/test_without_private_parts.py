@@ -19,6 +19,8 @@ from tests.snapshots.test_ranks import jobs, replicated, run, sharded, start  # 
 from tests.snapshots.trainer import Trainer, end_process, give_setup
 from tests.support import free_port
 
+pytestmark = pytest.mark.slow
+
 
 def test_without_the_index_a_durable_copy_is_still_restored(tmp_path, features_off, monkeypatch, request):
     renamed = types.ModuleType("filesystem")  # torch's own writer goes on using the class

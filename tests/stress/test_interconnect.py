@@ -10,6 +10,8 @@ from tests.stress.job import rounds_on, run
 from tests.stress.lacking import rounds_without
 from tests.stress.scripts.train import train
 
+pytestmark = pytest.mark.slow
+
 
 def sends_badly(sender, to, steps=1, **op):
     rounds_on(1, "hccs", **op)

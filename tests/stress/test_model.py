@@ -19,6 +19,9 @@ from tests.stress.scripts import train as script
 from tests.stress.scripts.train import KINDS, WIDTH, build, train
 from tests.support import needs_compile
 
+pytestmark = pytest.mark.slow
+
+
 ALL = {"parameters", "audit_forward", "audit_backward", "same_input_forward", "same_input_backward"}
 #: For the kinds to which not every check applies: those that do, and words from the reason for the rest.
 PARTLY = {

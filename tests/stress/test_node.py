@@ -10,6 +10,9 @@ from hpdaemon import settings
 from hpdaemon.stress.node import run_node_round
 from tests.support import HPDAEMON, wait_for
 
+pytestmark = pytest.mark.slow
+
+
 OPTIONS = settings.load({}).stress_options()
 
 

@@ -16,6 +16,9 @@ from hpdaemon.stress import SilentDataCorruptionError, supervised
 from tests.stress.job import rounds_on, run
 from tests.stress.scripts.train import build, train
 
+pytestmark = pytest.mark.slow
+
+
 OFF = {}
 EVERY_CHECK = {"interval": 2, "detect_type": "all", "model_interval": 2}
 LESS_OFTEN = EVERY_CHECK | {"interval": 3, "model_interval": 3}

@@ -12,6 +12,8 @@ from tests.stress.faults import BadMatrixUnit
 from tests.stress.job import rounds_on, run
 from tests.stress.scripts.train import train
 
+pytestmark = pytest.mark.slow
+
 
 def steps(count):
     optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))])

@@ -27,7 +27,7 @@ FOLDER_TIMEOUT_S = 5.0
 CHECK_EVERY_S = 1.0
 
 _CHECKS = ("aic", "hccs", "model")
-_SLOTS = "snapshot-"  # how their names in the keeper begin
+_SLOTS = "state-"  # how their names in the keeper begin
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Errors that end a command with one line, split by whose fault they are."""
 
-import difflib
 from collections.abc import Iterable
 
 
@@ -18,5 +17,7 @@ class UsageError(CommandError):
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence to append to an error, or nothing if no known word is close."""
+    import difflib  # not in the keeper, whose memory counts
+
     close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)
     return f" Did you mean {close[0]}?" if close else ""

@@ -4,13 +4,12 @@ import asyncio
 import contextlib
 import json
 import sys
-import threading
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import children
+from ..threads import DetachedExecutor
 from .fault import DeviceFault
 
 if TYPE_CHECKING:
@@ -52,20 +51,9 @@ async def device_processes() -> list[int]:
 
 async def _watch_host(state_dir: Path, interval: float, on_metrics: OnMetrics) -> None:
     while True:
-        reading: Future[dict[str, float]] = Future()
-        reading.set_running_or_notify_cancel()
-        # Not an executor's thread, which is joined at exit: the disk may be a dead NFS mount.
-        threading.Thread(target=_read_into, args=(state_dir, reading), name="health", daemon=True).start()
-        if values := await asyncio.wrap_future(reading):
+        if values := await asyncio.wrap_future(DetachedExecutor().submit(_read_host, state_dir)):
             on_metrics(values)
         await asyncio.sleep(interval)
-
-
-def _read_into(state_dir: Path, reading: Future[dict[str, float]]) -> None:
-    try:
-        reading.set_result(_read_host(state_dir))
-    except Exception as error:
-        reading.set_exception(error)
 
 
 def _read_host(state_dir: Path) -> dict[str, float]:

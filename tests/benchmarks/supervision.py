@@ -106,7 +106,7 @@ def overhead(quick):
                     means[launcher].append(statistics.median(json.loads(job.succeeds().stdout)))
         added = [ours / theirs - 1 for ours, theirs in zip(means["hpdaemon"], means["torchrun"], strict=True)]
         figure = f"{statistics.median(added):+.2%} ({min(added):+.1%} to {max(added):+.1%}, n={len(added)})"
-        show(f"{label} on {psutil.cpu_count()} cores", figure, "must 2%, aim 0.5%")
+        show(f"{label} on {psutil.cpu_count()} cores", figure, "must 1%, aim 0.3%")
 
 
 def _footprint(pid):
@@ -127,7 +127,7 @@ def skewed(quick):
             if done in (count // 10, count // 2, count):
                 parent = processes.descendants(daemon.pid)[0]
                 show(f"after {done} restarts: the daemon", _footprint(daemon.pid), "flat")
-                show(f"after {done} restarts: the warm parent", _footprint(parent), "flat")
+                show(f"after {done} restarts: the fork server", _footprint(parent), "flat")
         show("the first restart worked", f"{worked} of {count}", "all")
         blamed = [incident["culprits"] for incident in loop.incidents()]
         right = sum(culprits == [1 - trial % 2] for trial, culprits in enumerate(blamed))
@@ -153,16 +153,16 @@ def events(quick):
 
 
 def idle(quick):
-    """CPU of `hpdaemon serve` with no job, with MQTT on"""
+    """CPU of `hpdaemon serve` with no job, keeper included, with MQTT on"""
     with arena() as daemons, Mosquitto(daemons.folder) as broker:
         daemon = daemons.serve(HPD_MQTT_URL=broker.url)
         daemon.event("daemon_started")
         time.sleep(3)
-        before, period = contest.cpu_seconds(daemon.pid), 3 if quick else 30
+        pids = daemon.pid, daemon.status()["pid"]
+        before, period = sum(map(contest.cpu_seconds, pids)), 3 if quick else 30
         time.sleep(period)
-        show(
-            f"over {period} s", f"{(contest.cpu_seconds(daemon.pid) - before) / period:.3%} of a core", "none"
-        )
+        used = sum(map(contest.cpu_seconds, pids)) - before
+        show(f"over {period} s", f"{used / period:.3%} of a core", "none")
 
 
 if __name__ == "__main__":

@@ -19,7 +19,8 @@ from ..settings import Settings
 from ..threads import DetachedExecutor
 from . import control, state_folder
 from .hardware import Hardware
-from .job import Job, JobState
+from .job import Job
+from .job_state import JobState
 from .node import Node
 from .spec import JobSpec, Outcome
 from .status import Status

@@ -17,7 +17,8 @@ from ..policy.membership import takeover_delay
 from ..protocol.cluster import Departure, Phase, Roster
 from ..settings.fields import Address, parse_address
 from .follower import Follower, join_message
-from .job import LINK, Job
+from .job import Job
+from .job_state import LINK
 from .lead_runner import LeadRunner, held_listener, saved_lead, stop_leading
 from .spec import Outcome
 

@@ -6,7 +6,8 @@ from ..cluster import ports
 from ..cluster.rendezvous import Rendezvous
 from ..errors import UsageError
 from .follower import Follower, join_message
-from .job import LINK, Job
+from .job import Job
+from .job_state import LINK
 from .lead_runner import LeadRunner, held_listener
 
 

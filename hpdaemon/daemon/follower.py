@@ -9,7 +9,8 @@ from ..cluster.link import Join, LinkDown, Refused
 from ..errors import UsageError
 from ..protocol.cluster import Note, Order
 from ..settings.fields import Address
-from .job import LINK, Job
+from .job import Job
+from .job_state import LINK
 
 
 def join_message(job: Job, term: int = 0) -> Join:

@@ -11,8 +11,8 @@ from typing import Any
 from ..errors import CommandError
 from ..launch.event_file import Receiver
 from ..launch.launcher import Launcher
-from ..launch.rank import Rank
-from ..launch.ranks import Ranks, RanksState
+from ..launch.rank import Rank, RanksState
+from ..launch.ranks import Ranks
 from ..launch.spec import Placement
 from ..policy.blame import exit_status, signal_name
 from ..policy.lead import SETTLE_S

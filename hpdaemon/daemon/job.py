@@ -5,15 +5,14 @@ import math
 import signal
 import time
 from collections.abc import Awaitable, Callable, Coroutine
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, Protocol, TypeVar
 
 from ..errors import CommandError
-from ..launch.launcher import Launcher, LauncherState, LaunchOptions
+from ..launch.launcher import Launcher, LaunchOptions
 from ..launch.output import Console
 from ..launch.rank import Rank
 from ..launch.ranks import UNKILLABLE_S, Ranks, Unkillable
-from ..launch.spec import Placement
 from ..policy.follower import Move, follow, is_stale
 from ..policy.lead import Lead
 from ..protocol.cluster import (
@@ -31,39 +30,18 @@ from ..protocol.cluster import (
 from ..settings import SECRETS
 from ..ticks import tick
 from .generation import Generation, GenerationState, cannot_start
-from .handover import Handover
+from .job_state import LINK, JobState, job_handover
 from .node import Node
 from .rank_events import RankEvents
-from .spec import JobSpec, Outcome
+from .spec import Outcome
 from .watchers.base import JobView, Topic, Watcher
 from .watchers.group import Watchers, note_of
 
 TICK_S = 1.0
 CLEANUP_S = 10.0
 ATTACH_S = 0.05
-#: The keeper holds the connection to the lead, so that a daemon's restart does not look like its node's loss.
-LINK = "link-to-lead"
 
 T = TypeVar("T")
-
-
-@dataclass
-class JobState:
-    """What the next daemon needs to go on with the job. To the lead, it is then the same incarnation."""
-
-    spec: JobSpec
-    report: Report
-    launcher: LauncherState = field(default_factory=LauncherState)
-    generation: GenerationState | None = None
-    last_place: Placement | None = None  # of the last generation that has ended
-    announced_run: str | None = None
-    announced_incident: tuple[str, int] | None = None  # its run and generation
-    features_off: set[str] = field(default_factory=set)  # as this node's ranks have said
-    outcome: Outcome | None = None
-
-
-def job_handover(node: Node) -> Handover[JobState]:
-    return Handover(node.keeper, "job", JobState)
 
 
 class Leading(Protocol):

@@ -26,7 +26,7 @@ from . import control, reload, signals, state_folder
 from .commands import Commands
 from .daemon import Daemon
 from .handover import Handover
-from .job import job_handover
+from .job_state import job_handover
 from .node import DISK_TIMEOUT_S
 from .spec import JobSpec, Outcome
 from .state_folder import SavedJob

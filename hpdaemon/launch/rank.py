@@ -1,6 +1,8 @@
-"""One rank, as its daemon sees it."""
+"""One rank as its daemon sees it, and what the next daemon needs to know of the ranks."""
 
 import math
+import signal
+import time
 from dataclasses import dataclass, field
 
 from ..policy import blame
@@ -45,3 +47,15 @@ class Rank(RankProcess):
         return blame.RankExit(
             self.rank, self.code, at, *crash, self.signalled_at, signals, blocked_s, timeout_s
         )
+
+
+@dataclass
+class RanksState:
+    """What the next daemon needs. Times are monotonic."""
+
+    processes: list[RankProcess] = field(default_factory=list)
+    started_at: float = field(default_factory=time.monotonic)
+    warm: bool | None = None  # None until a server is ready to fork them
+    stopping_since: float | None = None
+    stop_signal: int = int(signal.SIGTERM)
+    killed: bool = False

@@ -10,7 +10,6 @@ import os
 import signal
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 
 from .. import processes
 from ..policy import blame
@@ -24,7 +23,7 @@ from .environment import rank_argv, rank_environment
 from .event_file import Receiver
 from .forkserver_client import ForkServer, ServerLost, ServerSilent
 from .launcher import PAGES, Launcher
-from .rank import Rank, RankProcess
+from .rank import Rank, RankProcess, RanksState
 from .spec import Placement
 
 # A rank that has failed by itself gets this long to print its traceback and flush before it is signalled.
@@ -37,18 +36,6 @@ PING_EVERY_S = 2
 
 class Unkillable(Exception):
     pass
-
-
-@dataclass
-class RanksState:
-    """What the next daemon needs. Times are monotonic."""
-
-    processes: list[RankProcess] = field(default_factory=list)
-    started_at: float = field(default_factory=time.monotonic)
-    warm: bool | None = None  # None until a server is ready to fork them
-    stopping_since: float | None = None
-    stop_signal: int = int(signal.SIGTERM)
-    killed: bool = False
 
 
 class Ranks:

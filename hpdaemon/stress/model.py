@@ -177,7 +177,7 @@ class _CheckedModel:
 
     def _judge_together(self, peers: Peers, replicas: list[int]) -> dict[str, Finding]:
         fingerprints, trouble = self._fingerprint_parameters()
-        ballot = {
+        vote = {
             "parameters": digest(fingerprints.items()),
             "trouble": trouble,
             "hardware": self._hardware(),
@@ -185,29 +185,27 @@ class _CheckedModel:
             "replays": self._replays,
             "unaudited": self._unaudited.get("forward"),
         }
-        ballots = peers.gather("model/step", ballot, replicas)
-        errors = [ballot["trouble"] for ballot in ballots.values() if ballot["trouble"]]
-        parameters = votes.vote(
-            {rank: ballot["parameters"] for rank, ballot in ballots.items()}, "parameters"
-        )
+        by_rank = peers.gather("model/step", vote, replicas)
+        errors = [vote["trouble"] for vote in by_rank.values() if vote["trouble"]]
+        parameters = votes.vote({rank: vote["parameters"] for rank, vote in by_rank.items()}, "parameters")
         if errors:
             parameters = Finding("skipped", errors[0])
         elif parameters.state != "pass":
             parameters = self._name_parameter(peers, replicas, fingerprints, parameters)
-            if any(ballot["writes"] for ballot in ballots.values()):
+            if any(vote["writes"] for vote in by_rank.values()):
                 parameters = Finding("skipped", "each replica's forward writes to its parameters")
             parameters = votes.excused(
                 parameters, "the ranks have made different numbers of steps" * peers.skewed
             )
-            outvoted = {ballots[rank]["hardware"] for rank in parameters.culprits}
-            others = {ballots[rank]["hardware"] for rank in ballots.keys() - set(parameters.culprits)}
+            outvoted = {by_rank[rank]["hardware"] for rank in parameters.culprits}
+            others = {by_rank[rank]["hardware"] for rank in by_rank.keys() - set(parameters.culprits)}
             parameters = votes.excused(
                 parameters, "its optimizer runs on another kind of device" * (not outvoted <= others)
             )
         findings = {"parameters": parameters}
-        findings |= self._judge_audit({rank: ballot["replays"] for rank, ballot in ballots.items()})
+        findings |= self._judge_audit({rank: vote["replays"] for rank, vote in by_rank.items()})
 
-        obstacles = [ballot["unaudited"] for ballot in ballots.values() if ballot["unaudited"]]
+        obstacles = [vote["unaudited"] for vote in by_rank.values() if vote["unaudited"]]
         if parameters.state != "pass" or len(fingerprints) < len(list(self.model.parameters())):
             obstacles.append("the replicas do not all hold the same parameters")
         if obstacles:
@@ -231,9 +229,9 @@ class _CheckedModel:
     def _name_parameter(
         peers: Peers, replicas: list[int], fingerprints: dict[str, int], finding: Finding
     ) -> Finding:
-        ballots = peers.gather("model/parameters", fingerprints, replicas).values()
+        by_rank = peers.gather("model/parameters", fingerprints, replicas).values()
         names = [
-            name for name in fingerprints if any(ballot.get(name) != fingerprints[name] for ballot in ballots)
+            name for name in fingerprints if any(vote.get(name) != fingerprints[name] for vote in by_rank)
         ]
         return finding._replace(
             reason=f"{finding.reason} ({', '.join(names[:3])}{', ...' * (len(names) > 3)})"
@@ -281,7 +279,7 @@ class _CheckedModel:
         except CannotJudge as error:
             return {"same_input": Finding("skipped", str(error))}
 
-        ballot: dict[str, Any]
+        vote: dict[str, Any]
         try:
             data = peers.spread(staged, replicas)
             del staged
@@ -291,18 +289,18 @@ class _CheckedModel:
             inputs, tensors = torch.load(io.BytesIO(data), weights_only=False)
             seed = int(offer["hash"][:7], 16)
             first = self.recording.replay_shared(inputs, tensors, seed)
-            ballot = {"parts": first.parts, "unordered": list(first.unordered), "setup": self._setup()}
+            vote = {"parts": first.parts, "unordered": list(first.unordered), "setup": self._setup()}
         except Exception as error:
-            ballot = {"trouble": explain(error)}
-        ballots = peers.gather("model/input", ballot, replicas)
-        for rank, ballot in ballots.items():
-            if "trouble" in ballot:
-                state: Any = "disputed" if "on the way" in ballot["trouble"] else "skipped"
-                return {"same_input": Finding(state, f"rank {rank}: {ballot['trouble']}")}
+            vote = {"trouble": explain(error)}
+        by_rank = peers.gather("model/input", vote, replicas)
+        for rank, vote in by_rank.items():
+            if "trouble" in vote:
+                state: Any = "disputed" if "on the way" in vote["trouble"] else "skipped"
+                return {"same_input": Finding(state, f"rank {rank}: {vote['trouble']}")}
 
-        parts = [part for part in PARTS if all(part in ballot["parts"] for ballot in ballots.values())]
-        values = {part: {rank: ballot["parts"][part] for rank, ballot in ballots.items()} for part in parts}
-        unordered = {part for ballot in ballots.values() for part in ballot["unordered"]}
+        parts = [part for part in PARTS if all(part in vote["parts"] for vote in by_rank.values())]
+        values = {part: {rank: vote["parts"][part] for rank, vote in by_rank.items()} for part in parts}
+        unordered = {part for vote in by_rank.values() for part in vote["unordered"]}
         steady: dict[str, Replayed] = {
             part: "unordered" if part in unordered else "matches" for part in parts
         }
@@ -316,7 +314,7 @@ class _CheckedModel:
                     p: "varies" for p in parts if p not in unordered and again.get(p) != first.parts[p]
                 }
             replays = peers.gather("model/repeats", steady, replicas)
-        setups = {rank: ballot["setup"] for rank, ballot in ballots.items()}
+        setups = {rank: vote["setup"] for rank, vote in by_rank.items()}
         findings = {}
         for part in parts:
             finding = votes.same_input(part, values[part], setups, {r: replays[r][part] for r in replicas})

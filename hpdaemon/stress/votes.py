@@ -1,4 +1,4 @@
-"""From the replicas' ballots to a verdict. No I/O. A rank is accused only where others show what is right."""
+"""From the replicas' votes to a verdict. No I/O. A rank is accused only where others show what is right."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence

@@ -8,10 +8,9 @@ from hpdaemon.cli.job import job_from
 from hpdaemon.daemon import state_folder
 from hpdaemon.daemon.generation import GenerationState
 from hpdaemon.daemon.handover import Handover
-from hpdaemon.daemon.job import JobState
+from hpdaemon.daemon.job_state import JobState
 from hpdaemon.keeper.interface import Keeper
-from hpdaemon.launch.rank import RankProcess
-from hpdaemon.launch.ranks import RanksState
+from hpdaemon.launch.rank import RankProcess, RanksState
 from hpdaemon.launch.spec import Placement
 from hpdaemon.protocol.cluster import Certainty, Fault, JobRecord, Report
 

@@ -10,7 +10,8 @@ from hpdaemon.daemon.handover import adapter
 from hpdaemon.keeper.interface import Keeper
 from hpdaemon.launch.launcher import Launcher, LauncherState, LaunchOptions
 from hpdaemon.launch.output import Console
-from hpdaemon.launch.ranks import Ranks, RanksState
+from hpdaemon.launch.rank import RanksState
+from hpdaemon.launch.ranks import Ranks
 from hpdaemon.launch.spec import LaunchSpec, Placement
 from hpdaemon.protocol.rank import ReadPosition
 from tests.brokers import until

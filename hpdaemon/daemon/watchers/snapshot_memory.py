@@ -50,7 +50,7 @@ class SnapshotMemory(Watcher):
         self._setup = Setup.of(settings, launch.argv)._replace(grace_s=launch.shutdown_timeout_s)
         self._keeper = job.node.keeper
         self._leaving = asyncio.Lock()
-        self._last_restore: RestoreRecord | None = None  # in case its folder is cleaned
+        self._last_restore: RestoreRecord | None = None  # in case the folder in memory is cleaned
         self.from_lead(TAINT, lambda found: self._taint(found, durably=False))
 
     @property

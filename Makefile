@@ -7,14 +7,20 @@ BENCHMARKS ?= supervision keeper cluster stress hangs snapshots delivery aggrega
 # Without cached bytecode, every rank that a test starts would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-fast test-frameworks test-matrix test-install lint bench clean
+.PHONY: demo test test-fast test-system test-frameworks test-matrix test-install lint bench clean
 
 demo: $(VENV)/.base
 	$(BIN)/hpdaemon demo $(ARGS)
 
 # One more than there are cores, since scenarios spend much of their time waiting.
+PYTEST := $(BIN)/pytest --numprocesses $$(($$(nproc) + 1)) --maxprocesses 8 --dist worksteal
+SYSTEM_TESTS := $(patsubst %,tests/scenarios/test_%.py,systemd install doctor demo)
+
 test: $(VENV)/.test
-	$(BIN)/pytest --numprocesses $$(($$(nproc) + 1)) --maxprocesses 8 --dist worksteal $(ARGS)
+	$(PYTEST) $(addprefix --ignore ,$(SYSTEM_TESTS)) $(ARGS)
+
+test-system: $(VENV)/.test
+	$(PYTEST) $(SYSTEM_TESTS) $(ARGS)
 
 test-fast: $(VENV)/.test
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal --ignore tests/scenarios -m 'not slow' $(ARGS)

@@ -31,8 +31,6 @@ class Outlet:
         self._thread: threading.Thread | None = None
         #: When the reader last took something.
         self.moved_at = 0.0
-        #: Why the last write failed, if it did.
-        self.error: OSError | None = None
 
     @property
     def congested(self) -> bool:
@@ -86,8 +84,6 @@ class Outlet:
                 self.moved_at = time.monotonic()
             except BlockingIOError:  # someone who shares the descriptor made it non-blocking
                 select.select([], [self._descriptor], [])
-            except OSError as error:
-                self.error = error
+            except OSError:
                 return False
-        self.error = None
         return True

@@ -110,7 +110,8 @@ async def answering(listener: Listener, handle: Callable[[Request], Awaitable[Re
         task.add_done_callback(callers.discard)
 
     callers: set[asyncio.Task[None]] = set()
-    server = await asyncio.start_unix_server(accept, sock=listener.socket, limit=MAX_LINE_BYTES)
+    # Not `start_unix_server`: from Python 3.13 on it looks up the bound name, whose descriptor is closed.
+    server = await asyncio.start_server(accept, sock=listener.socket, limit=MAX_LINE_BYTES)
     try:
         yield
     finally:

@@ -44,6 +44,7 @@ class MonitorThread:
         self._page = process.page
         self._pid = os.getpid()
         self._busy = threading.Lock()
+        self._started = threading.Event()
         self._forwards: Forwards | None = None
         self._groups: Groups | None = None
         self._step_at = 0
@@ -61,6 +62,8 @@ class MonitorThread:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {progress.STACKS_SIGNAL})
         try:
             _thread.start_new_thread(self._run, (listener,))
+            # Python 3.10 crashes if a thread first runs after a short script has ended.
+            self._started.wait(ANSWER_TIMEOUT_S)
         except RuntimeError as error:
             if listener is not None:  # or the daemon would wait for an answer
                 listener.close()
@@ -118,6 +121,7 @@ class MonitorThread:
         page, self._listener = self._page, listener
         page[progress.MONITOR_AT] = time.monotonic_ns()
         page[progress.MONITOR_THREAD] = threading.get_native_id()
+        self._started.set()
         while True:
             asked = None
             with self._reporting(_NO_DIAGNOSIS):

@@ -1,5 +1,6 @@
 """Train transformer layers that FSDP2 shards."""
 
+import gc
 import hashlib
 
 import torch
@@ -24,4 +25,10 @@ for _ in range(12):
 
 weights = torch.cat([parameter.full_tensor().detach().flatten() for parameter in model.parameters()]).numpy()
 print(f"\nweights={hashlib.sha256(weights).hexdigest()}\n", end="")
+
+# Gloo's threads run until nothing refers to the group. One that frees a tensor while Python shuts down
+# aborts the process, under torchrun too. DTensor's caches keep the mesh, so the mesh has to let go.
+del model, module, optimizer
+mesh._pg_registry.clear()
+gc.collect()
 dist.destroy_process_group()

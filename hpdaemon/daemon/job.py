@@ -363,6 +363,8 @@ class Job:
         relink_s = self.spec.membership.node_timeout_s if relinks else 0.0
         while time.monotonic() < min(deadline, self._leadless_since + relink_s):
             await asyncio.sleep(0.02)
+            if request.kind is Departure.END:  # only the lead's FINISH shows that the whole job has ended
+                continue
             if self.order is not None and (self.order.phase is Phase.WAIT or self.order.assignment is None):
                 break
         self.end(Outcome(request.exit_code, request.reason, finished=request.kind is Departure.END))

@@ -100,6 +100,19 @@ def test_nodes_that_come_and_go_leave_a_job_on_multiples_of_its_unit(daemons, et
     assert again.succeeds().event("generation_started")["generation"] == 0
 
 
+def test_a_stop_on_a_spare_ends_the_job_although_its_ranks_are_slow_to_exit(daemons, etcd):
+    slow = "trap 'sleep 1; exit' TERM; touch trapped; while :; do sleep 0.1; done"
+    words = (*flags(etcd.endpoint, "1:1"), "--no-python", "sh", "-c", slow)
+    lead = daemons.run(*words, node="lead", **QUICK)
+    wait_for((daemons.folder / "trapped").exists)
+    spare = daemons.run(*words, node="spare", **QUICK)
+    spare.event("spare")
+
+    spare.ctl("stop")
+    assert [lead.wait(30), spare.wait()] == [143, 143]
+    assert len(lead.events("generation_started")) == 1
+
+
 def test_when_all_members_are_gone_a_newcomer_waits_and_says_how_to_force_a_start(daemons, etcd):
     old = daemons.run(*flags(etcd.endpoint, "1:1"), *SLEEP, node="old", **QUICK)
     old.event("generation_started")

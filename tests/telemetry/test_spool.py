@@ -124,12 +124,19 @@ def test_a_newer_spool_is_refused_untouched_and_another_is_used(directory, tmp_p
     assert "has format 2" in told[0][1]
 
 
+def zero_last_leaves(data):
+    """An interior page may lie among them, and would take all the events below it along."""
+    pages = [data[start : start + 4096] for start in range(0, len(data), 4096)]
+    leaves = [page for page in pages if page[0] == 0x0A]  # SQLite's type for a leaf of such a table
+    return b"".join(bytes(4096) if page in leaves[-2:] else page for page in pages)
+
+
 @pytest.mark.parametrize(
     ("damage", "at_least"),
     [
         (lambda data: b"garbage" * 999, 0),
         (lambda data: data[: len(data) // 2], 0),
-        (lambda data: data[:-8192] + bytes(8192), 900),
+        (zero_last_leaves, 900),
         (lambda data: data.replace(b'"n":700,', b'"n":7"0,'), 999),
     ],
     ids=["overwritten", "cut short", "zeroed pages", "one changed byte"],

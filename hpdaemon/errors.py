@@ -21,3 +21,8 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
     close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)
     return f" Did you mean {close[0]}?" if close else ""
+
+
+def exit_status(code: int) -> int:
+    """As a shell reports it: 128 plus the number of a signal."""
+    return 128 - code if code < 0 else code

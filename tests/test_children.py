@@ -83,14 +83,19 @@ async def test_what_a_child_leaves_behind_is_killed(child_does):
     wait_for(lambda: not alive(other()))
 
 
-def test_the_child_ends_with_a_parent_that_is_killed_even_if_it_holds_the_gil(child_does):
-    child = child_does("import ctypes; note(os.getpid()); ctypes.PyDLL(None).sleep(150)")
-    code = f"import asyncio, hpdaemon.children as c; asyncio.run(c.run(*{CHILD!r}, timeout_s=None))"
+def kill_its_caller(arguments, child):
+    """Run a child from another process, and kill that once the child has noted its pid, which is returned."""
+    code = f"import asyncio, hpdaemon.children as c; asyncio.run(c.run(*{arguments!r}, timeout_s=None))"
     with subprocess.Popen([sys.executable, "-c", code]) as parent:
         try:
-            pid = child()
+            return child()
         finally:
             parent.kill()
+
+
+def test_the_child_ends_with_a_parent_that_is_killed_even_if_it_holds_the_gil(child_does):
+    child = child_does("import ctypes; note(os.getpid()); ctypes.PyDLL(None).sleep(150)")
+    pid = kill_its_caller(CHILD, child)
     wait_for(lambda: not alive(pid))
 
 
@@ -103,11 +108,5 @@ def test_behind_a_wrapper_script_the_child_runs_and_ends_with_its_caller(child_d
     child = child_does("note(os.getpid()); time.sleep(150)")
     (wrapper := tmp_path / "python").write_text(f'#!/bin/sh\n{sys.executable} "$@"\nexit $?\n')
     wrapper.chmod(0o755)
-    arguments = [str(wrapper), *CHILD[1:]]
-    code = f"import asyncio, hpdaemon.children as c; asyncio.run(c.run(*{arguments!r}, timeout_s=None))"
-    with subprocess.Popen([sys.executable, "-c", code]) as parent:
-        try:
-            pid = child()
-        finally:
-            parent.kill()
+    pid = kill_its_caller([str(wrapper), *CHILD[1:]], child)
     wait_for(lambda: not alive(pid))

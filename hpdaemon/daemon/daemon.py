@@ -9,7 +9,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from socket import gethostname
 from typing import Any
 
-from .. import processes
 from ..build import build
 from ..errors import CommandError
 from ..keeper.interface import Keeper
@@ -37,7 +36,6 @@ _DISK_TROUBLE = (errno.EROFS, errno.ENOSPC, errno.EDQUOT)
 class Daemon:
     def __init__(self, settings: Settings, mode: str, keeper: Keeper) -> None:
         build()
-        processes.raise_file_limit()
         asyncio.get_running_loop().set_default_executor(DetachedExecutor())
         self.node = node = Node(settings, mode, keeper)
         self.job: Job | None = None

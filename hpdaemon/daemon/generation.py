@@ -8,13 +8,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..errors import CommandError
+from ..errors import CommandError, exit_status
 from ..launch.event_file import Receiver
 from ..launch.launcher import Launcher
 from ..launch.rank import Rank, RanksState
 from ..launch.ranks import Ranks
 from ..launch.spec import Placement
-from ..policy.blame import exit_status, signal_name
+from ..policy.blame import signal_name
 from ..policy.lead import SETTLE_S
 from ..protocol import rank as shared
 from ..protocol.cluster import Activity, Certainty, Fault, Order

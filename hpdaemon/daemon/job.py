@@ -34,6 +34,7 @@ from .job_state import LINK, JobState, job_handover
 from .node import Node
 from .rank_events import RankEvents
 from .spec import Outcome
+from .tasks import spawn
 from .watchers.base import JobView, Topic, Watcher
 from .watchers.group import Watchers, note_of
 
@@ -391,17 +392,12 @@ class Job:
                 self.leading.tick()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        def done(task: asyncio.Task[None]) -> None:
-            self._tasks.discard(task)
-            if task.cancelled() or (error := task.exception()) is None:
-                return
-            if isinstance(error, CommandError) and not (self._attaching and self.ranks is not None):
-                self.end(Outcome(error.exit_code, str(error), finished=False))
-                return
-            self.node.exit_for_bug("job loop", error)
-            if not self.outcome.done():
-                self.outcome.set_exception(error)
+        return spawn(self._tasks, work, self._task_failed)
 
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(done)
-        return task
+    def _task_failed(self, error: BaseException) -> None:
+        if isinstance(error, CommandError) and not (self._attaching and self.ranks is not None):
+            self.end(Outcome(error.exit_code, str(error), finished=False))
+            return
+        self.node.exit_for_bug("job loop", error)
+        if not self.outcome.done():
+            self.outcome.set_exception(error)

@@ -12,6 +12,7 @@ from ..settings import Settings
 from . import state_folder
 from .events import Events
 from .handover import Handover
+from .tasks import spawn
 
 EXIT_INTERNAL_ERROR = 70
 #: For the state folder, which should be on a local disk.
@@ -62,15 +63,7 @@ class Node:
 
     def spawn(self, part: str, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """A task that training can go on without. Its failure is reported."""
-
-        def done(task: asyncio.Task[None]) -> None:
-            self._tasks.discard(task)
-            if not task.cancelled() and (error := task.exception()) is not None:
-                self.report_bug(part, error)
-
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(done)
-        return task
+        return spawn(self._tasks, work, lambda error: self.report_bug(part, error))
 
     def report_bug(self, part: str, error: BaseException, outlook: str = "Training goes on.") -> None:
         summary = f"hpdaemon's {part} failed with {error!r}. {outlook}"

@@ -1,14 +1,10 @@
 """What a daemon asks of its keeper. Under `run` the daemon is its own; under `serve`, see `client`."""
 
 import os
-import resource
 
 from .. import processes
 from ..protocol.keeper import Relay
 from .relays import Relays
-
-# As this process was started with: a daemon raises its own, and ranks get this one.
-_FILE_LIMIT = resource.getrlimit(resource.RLIMIT_NOFILE)
 
 
 class Keeper:
@@ -17,7 +13,8 @@ class Keeper:
 
     def __init__(self) -> None:
         self.pid = os.getpid()
-        self.file_limit = _FILE_LIMIT
+        #: As the process was started with, for the ranks. Its own is raised.
+        self.file_limit = processes.raise_file_limit()
         #: By name. A daemon that attaches finds here all that the daemons before it have left.
         self.held: dict[str, int] = {}
         self._relays = Relays()

@@ -17,6 +17,7 @@ from typing import Any
 
 from .. import processes
 from ..build import build
+from ..errors import exit_status
 from ..protocol import keeper as messages
 from ..protocol import packets, systemd
 from ..protocol.keeper import Attached, Ready, Replace
@@ -141,7 +142,7 @@ class KeeperServer:
         how = daemon.killed_because or (
             f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
         )
-        status = 128 - code if code < 0 else code
+        status = exit_status(code)
         self._ends_since_stop += self._stop_signal is not None
         if daemon.quits or self._ends_since_stop > MAX_ENDS_WHILE_STOPPING:
             self._exit_code = status

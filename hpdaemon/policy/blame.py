@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import inf
 
+from ..errors import exit_status
 from ..protocol.cluster import Certainty, Fault
 from ..protocol.events import shorten
 from .membership import spans
@@ -44,11 +45,6 @@ class RankExit:
     our_signals: frozenset[int] = frozenset()
     blocked_s: float = 0.0  # for how long it had waited in a call of a device's backend
     group_timeout_s: float = inf  # the shortest of its process groups'
-
-
-def exit_status(code: int) -> int:
-    """As a shell reports it: 128 plus the number of a signal."""
-    return 128 - code if code < 0 else code
 
 
 def signal_name(number: int) -> str:

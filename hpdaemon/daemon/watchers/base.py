@@ -13,6 +13,7 @@ from ...protocol.cluster import Fault, Report
 from ...protocol.events import Event
 from ..node import Node
 from ..spec import JobSpec, Outcome
+from ..tasks import spawn
 
 T = TypeVar("T")
 
@@ -109,14 +110,7 @@ class Watcher:
         self.handlers[topic.name, True] = topic, handler
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        def done(task: asyncio.Task[None]) -> None:
-            self.tasks.discard(task)
-            if not task.cancelled() and (error := task.exception()) is not None:
-                self.failed(error)
-
-        self.tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(done)
-        return task
+        return spawn(self.tasks, work, self.failed)
 
     def failed(self, error: BaseException) -> None:
         if not self._failed:

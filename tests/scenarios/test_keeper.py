@@ -174,7 +174,11 @@ def test_a_verdict_that_comes_while_no_daemon_runs_quarantines_the_node(daemons)
 
 
 def test_a_node_that_is_between_two_daemons_as_the_job_ends_hears_of_it_and_of_its_quarantine(daemons):
-    script = "trap '' TERM; until [ -e go-$RANK ]; do sleep 0.02; done; [ $RANK = 0 ] || kill -SEGV $$"
+    script = """
+        trap '' TERM; touch trapped-$RANK
+        until [ -e go-$RANK ]; do sleep 0.02; done
+        [ $RANK = 0 ] || kill -SEGV $$
+    """
     flags = f"--nnodes 2 --master-addr 127.0.0.1 --master-port {free_port()}"
     command = f"--no-python sh {daemons.script(script, 'train.sh')}"
     lead, follower = (
@@ -182,6 +186,7 @@ def test_a_node_that_is_between_two_daemons_as_the_job_ends_hears_of_it_and_of_i
         for n in (0, 1)
     )
     follower.event("generation_started")
+    wait_for((daemons.folder / "trapped-0").exists)  # rank 0 must outlast the stop that rank 1 causes
     (daemons.folder / "go-1").touch()
     wait_for(lambda: follower.events("rank_exited") and follower.status()["ranks"] == [])
     with follower.without_daemon():

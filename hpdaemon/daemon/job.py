@@ -172,8 +172,7 @@ class Job:
             self.stop_ranks()
             await self.idle.wait()
             await asyncio.wait([rendezvous], timeout=CLEANUP_S + self.spec.membership.node_timeout_s)
-            # The last durable copy, for one, gets as long as the ranks got.
-            await self.watchers.finish(max(CLEANUP_S, self.spec.launch.shutdown_timeout_s))
+            outcome = await self.watchers.finish(outcome)
         finally:
             for task in self._tasks:
                 task.cancel()

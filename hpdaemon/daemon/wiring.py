@@ -11,12 +11,14 @@ from .watchers.incident_files import IncidentFiles
 from .watchers.losses import Losses
 from .watchers.snapshot_memory import SnapshotMemory
 from .watchers.stragglers import Stragglers
+from .watchers.taints import Taints
 from .watchers.verdicts import Verdicts
 
 
 def watchers_for(job: JobView) -> list[Watcher]:
     # Corrupt snapshots are marked before a verdict ends the generation.
-    watchers = [SnapshotMemory(job), Verdicts(job), Hangs(job), Losses(job), IncidentFiles(job)]
+    memory = SnapshotMemory(job)
+    watchers = [memory, Taints(job, memory), Verdicts(job), Hangs(job), Losses(job), IncidentFiles(job)]
     if job.spec.rendezvous.backend != "alone":
         watchers.append(ExitBarrier(job))
     if job.node.settings.stragglers:

@@ -1,21 +1,13 @@
 """Which snapshots may be used, and which are worth keeping."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from ..protocol.saved_state import SLOTS, Key, Taint
+from ..protocol.saved_state import SLOTS, Key
+from ..protocol.taints import Taint, is_suspect
 
 #: Snapshots, each with the checks that have passed on every rank since it was taken.
 Snapshots = Mapping[Key, Collection[str]]
-
-
-def is_suspect(key: Key, verified: Collection[str], taints: Iterable[Taint]) -> bool:
-    """A snapshot from before a fault is cleared only by a pass of the same check that found the fault."""
-    return any(
-        key.restore_id <= taint.restore_id
-        and not (verified if taint.check == "any" else taint.check in verified)
-        for taint in taints
-    )
 
 
 def usable(snapshots: Snapshots, taints: Collection[Taint]) -> list[Key]:

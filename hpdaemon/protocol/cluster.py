@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 VERSION = 1
 
 EXIT_FAILED = 1
+EXIT_STATE_NOT_WRITTEN = 74
 EXIT_QUARANTINED = 86
 EXIT_HANG = 124
 

@@ -75,35 +75,6 @@ class Key(NamedTuple):
         return cls(int(match[2]), int(match[3]), int(match[1])) if match else None
 
 
-class Taint(NamedTuple):
-    """Corruption was found: up to this `restore_id`, only what this check has verified may be used.
-
-    It is stored as the name of an empty file, so that a full disk does not prevent it.
-    """
-
-    restore_id: int
-    step: int
-    check: str  # "any" if no check of the ranks found it
-
-    def __str__(self) -> str:
-        return f"sdc-{self.check}-step-{self.step}-era-{self.restore_id}"
-
-    def record(self, folder: Path) -> None:
-        (folder / str(self)).touch()
-
-    def message(self, folder: Path, why: str) -> str:
-        """What to say if it cannot be recorded."""
-        return (
-            f"The corruption cannot be recorded in {folder}: {why}. Create an empty file named {self} there "
-            "before the job is run again, or it may resume from corrupted state."
-        )
-
-    @classmethod
-    def all_in(cls, folder: Path) -> list[Taint]:
-        found = (re.fullmatch(r"sdc-(\w+)-step-([0-9]+)-era-([0-9]+)", name) for name in names_in(folder))
-        return [cls(int(match[3]), int(match[2]), match[1]) for match in found if match]
-
-
 class RestoreRecord(NamedTuple):
     """The job's latest restore, as this node's ranks tell their daemon. It is the file `stamp` in memory."""
 

@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from .. import runtime
 from ..policy import snapshot_choice as policy
-from ..protocol.saved_state import Key, Taint, drafts_of, names_in
+from ..protocol.saved_state import Key, drafts_of, names_in
+from ..protocol.taints import Taint
 from . import folder as folders
 from . import folder_worker
 from .errors import Cancelled, Unresponsive

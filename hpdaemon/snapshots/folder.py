@@ -19,7 +19,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..policy import snapshot_choice as policy
-from ..protocol.saved_state import FORMAT, Key, Taint, drafts_of, names_in
+from ..protocol.saved_state import FORMAT, Key, drafts_of, names_in
+from ..protocol.taints import Taint
 from .errors import Fenced
 from .folder_worker import note_progress
 

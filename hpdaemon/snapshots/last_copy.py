@@ -5,7 +5,8 @@ import signal
 import sys
 from pathlib import Path
 
-from ..protocol.saved_state import RestoreRecord, Taint, slots_of
+from ..protocol.saved_state import RestoreRecord, slots_of
+from ..protocol.taints import Taint
 from .copying import Destination
 from .slots import Slot
 

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 from .. import runtime
 from ..policy import snapshot_choice as policy
-from ..protocol.saved_state import FORMAT, LEAVING, Key, RestoreRecord, Setup, Taint, drafts_of, names_in
+from ..protocol.saved_state import FORMAT, LEAVING, Key, RestoreRecord, Setup, drafts_of, names_in
+from ..protocol.taints import Origin, Taint, is_suspect
 from . import folder as folders
 from . import folder_worker, generators
 from .agreement import Agreement
@@ -236,7 +237,7 @@ class Restoring:
         good = [
             each
             for each in found
-            if (each.copy and not each.copy.world_size) or not policy.is_suspect(*each[:2], self.taints)
+            if (each.copy and not each.copy.world_size) or not is_suspect(*each[:2], self.taints)
         ]
         return sorted(good, key=lambda each: (each.key, each.copy is None), reverse=True)
 
@@ -268,6 +269,8 @@ class Restoring:
                     slot.relabel(None)
         step = chosen.key.step if chosen else 0
         runtime.current().resume_at(step)
+        if chosen is not None:
+            self._record_origin(Origin(self.restore_id, chosen.key, tuple(sorted(chosen.verified))))
         if self._agreement.rank != 0:
             return
         if self._unresponsive is not None:
@@ -291,6 +294,15 @@ class Restoring:
             announce("state_empty", "info", summary=f"Starting from step 0: nothing is saved{place}.")
         if chosen is not None:
             self._tell_restored(chosen, where)
+
+    def _record_origin(self, origin: Origin) -> None:
+        """For a verdict that is learnt later."""
+        if self._memory is not None:
+            with contextlib.suppress(OSError):
+                origin.record(self._memory)
+        if (folder := self.folder) is not None and self.fenced and self._agreement.rank == 0:
+            with contextlib.suppress(OSError, Unresponsive):
+                self._worker.run(lambda: origin.record(folder), folder_worker.SHORT_TIMEOUT_S)
 
     def _tell_rollback(self, step: int, taint: Taint, *, verified: bool) -> None:
         to = (

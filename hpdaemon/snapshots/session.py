@@ -14,7 +14,8 @@ from typing import Any
 
 from .. import runtime
 from ..protocol import rank as shared
-from ..protocol.saved_state import SETUP_VARIABLE, SLOTS, Setup, Taint, slots_of
+from ..protocol.saved_state import SETUP_VARIABLE, SLOTS, Setup, slots_of
+from ..protocol.taints import Taint
 from . import folder_worker
 from .agreement import Agreement
 from .buckets import Buckets
@@ -46,6 +47,7 @@ class Session:
             self.step = found.load(objects, self._buckets)
         finally:
             worker.finish(0.0)
+        self._restore_id, self._memory = found.restore_id, setup.memory
         #: With no daemon's memory, nobody else can write the last copy.
         self._no_daemon = setup.memory is None
         if not found.recorded and found.folder is not None:
@@ -124,10 +126,14 @@ class Session:
         failed = [check for check, verdict in verdicts.items() if verdict == "sdc"]
         if not failed:
             self._saver.pass_checks([check for check, verdict in verdicts.items() if verdict == "pass"])
-        elif (
-            self._no_daemon and self._copier is not None and runtime.current().attached["stress_rounds"].halts
-        ):
-            self._copier.record(Taint(self._copier.to.restore_id, step, failed[0]))
+        elif runtime.current().attached["stress_rounds"].halts:
+            # The daemon records it too, but may be frozen or gone.
+            taint = Taint(self._restore_id, step, failed[0])
+            if self._memory is not None:
+                with contextlib.suppress(OSError):
+                    taint.record(Path(self._memory))
+            if self._copier is not None:
+                self._copier.record(taint)
 
 
 def _setup(worker: FolderWorker) -> Setup:

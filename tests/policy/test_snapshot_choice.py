@@ -2,7 +2,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpdaemon.policy.snapshot_choice import Plan, RankSnapshots, in_common, plan, to_keep, usable
-from hpdaemon.protocol.saved_state import SLOTS, Key, Taint, job_folder
+from hpdaemon.protocol.saved_state import SLOTS, Key, job_folder
+from hpdaemon.protocol.taints import Taint
 
 
 def key(step, restore_id=1):

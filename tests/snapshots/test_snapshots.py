@@ -13,7 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hpdaemon
-from hpdaemon.protocol.saved_state import RestoreRecord, Taint, slots_of
+from hpdaemon.protocol.saved_state import RestoreRecord, slots_of
+from hpdaemon.protocol.taints import Taint
 from hpdaemon.snapshots import StateError, memory_limit, tree
 from hpdaemon.snapshots.slots import Slot
 from tests.snapshots.trainer import Trainer, end_process, flip_a_bit, give_setup, round_ends

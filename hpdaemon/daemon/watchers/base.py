@@ -91,6 +91,10 @@ class Watcher:
     async def after(self, place: Placement) -> None:
         """Runs beside the next generation. The job's end waits for it, for a bounded time."""
 
+    async def finish(self, outcome: Outcome) -> Outcome:
+        """This node's part in the job has ended. The exit waits for the result, without limit."""
+        return outcome
+
     async def close(self) -> None:
         """The job is over."""
 

@@ -10,6 +10,7 @@ from ...launch.spec import Placement
 from ...protocol.cluster import Note
 from ...protocol.events import Event
 from ..handover import adapter
+from ..spec import Outcome
 from .base import Topic, Watcher
 
 CLOSE_S = 10.0
@@ -67,18 +68,25 @@ class Watchers:
                     body = adapter(topic.body).validate_python(note.body)
                     handler(body) if sender is None else handler(body, sender)
 
-    async def finish(self, timeout_s: float) -> None:
-        """Give their tasks this long."""
+    async def finish(self, outcome: Outcome) -> Outcome:
+        """They may change how the job has ended. Then their other tasks get a bounded time."""
+        for watcher in self.all:
+            with _guarded(watcher):
+                outcome = await watcher.finish(outcome)
+        await self._wait(CLOSE_S)
+        return outcome
+
+    async def _wait(self, timeout_s: float) -> None:
         if tasks := self._tasks():
             await asyncio.wait(tasks, timeout=timeout_s)
 
     async def close(self) -> None:
         for task in self._tasks():
             task.cancel()
-        await self.finish(CLOSE_S)
+        await self._wait(CLOSE_S)
         for watcher in self.all:
             watcher.spawn(watcher.close())
-        await self.finish(CLOSE_S)
+        await self._wait(CLOSE_S)
 
     def _tasks(self) -> list[asyncio.Task[None]]:
         return [task for watcher in self.all for task in watcher.tasks]

@@ -1,4 +1,4 @@
-"""The daemon's part in `hpdaemon.State`: memory that outlives the ranks, taints, and the last durable copy.
+"""The daemon's part in `hpdaemon.State`: memory that outlives the ranks, and the last durable copy.
 
 Ranks are never held up on their way out. What they left in memory is written to disk after they are gone, and
 only when this node will start no more of them.
@@ -10,7 +10,6 @@ import json
 import shutil
 import sys
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 from ... import children
@@ -18,29 +17,16 @@ from ...launch import scratch_folder
 from ...launch.ranks import Ranks
 from ...launch.spec import Placement
 from ...protocol.events import Event
-from ...protocol.saved_state import LEAVING, SETUP_VARIABLE, RestoreRecord, Setup, Taint, drafts_of, slots_of
+from ...protocol.saved_state import LEAVING, SETUP_VARIABLE, RestoreRecord, Setup, drafts_of, slots_of
 from ...ticks import tick
-from .base import JobView, Topic, Watcher
+from ..spec import Outcome
+from .base import JobView, Watcher
 
 #: For the creation or removal of an empty file in the snapshot folder.
 FOLDER_TIMEOUT_S = 5.0
 CHECK_EVERY_S = 1.0
 
-_CHECKS = ("aic", "hccs", "model")
 _SLOTS = "state-"  # how their names in the keeper begin
-
-
-@dataclass(frozen=True)
-class Corruption:
-    check: str | None
-    step: int | None
-
-    @classmethod
-    def of(cls, check: object, step: object) -> "Corruption":
-        return cls(str(check) if check in _CHECKS else None, step if type(step) is int else None)
-
-
-TAINT = Topic("taint", Corruption)
 
 
 class SnapshotMemory(Watcher):
@@ -51,15 +37,19 @@ class SnapshotMemory(Watcher):
         self._keeper = job.node.keeper
         self._leaving = asyncio.Lock()
         self._last_restore: RestoreRecord | None = None  # in case the folder in memory is cleaned
-        self.from_lead(TAINT, lambda found: self._taint(found, durably=False))
 
     @property
-    def _memory(self) -> Path:
+    def memory(self) -> Path:
         return Path(self.job.launcher.scratch, "state")
 
     @property
+    def restore(self) -> RestoreRecord | None:
+        """The latest of this node's ranks."""
+        return RestoreRecord.read(self.memory) or self._last_restore
+
+    @property
     def _slots(self) -> list[Path]:
-        return [path for rank in range(self.job.spec.launch.ranks) for path in slots_of(self._memory, rank)]
+        return [path for rank in range(self.job.spec.launch.ranks) for path in slots_of(self.memory, rank)]
 
     async def prepare(self, place: Placement) -> None:
         async with self._leaving:  # a spare that is needed again may still be writing
@@ -73,7 +63,7 @@ class SnapshotMemory(Watcher):
 
     def _link_slots(self) -> None:
         """No name holds this memory, only descriptors. So the kernel frees it even after a SIGKILL."""
-        self._memory.mkdir()
+        self.memory.mkdir()
         for path in self._slots:
             self._keeper.memory_file(_SLOTS + path.name)
             path.symlink_to(self._keeper.path(_SLOTS + path.name))
@@ -81,13 +71,13 @@ class SnapshotMemory(Watcher):
     async def during(self, ranks: Ranks) -> None:
         """A cleaning of /dev/shm would stop snapshots, and with them durable copies."""
         while True:
-            if self._memory.is_dir():
-                self._last_restore = self._last_restore or RestoreRecord.read(self._memory)
+            if self.memory.is_dir():
+                self._last_restore = self._last_restore or RestoreRecord.read(self.memory)
             elif self._last_restore is not None and self._keeper.names(_SLOTS):
                 with contextlib.suppress(OSError):
                     scratch_folder.make(self.job.launcher.scratch, len(ranks.all))
                     self._link_slots()
-                    self._last_restore.write(self._memory)
+                    self._last_restore.write(self.memory)
                     summary = (
                         f"{self.job.launcher.scratch} was removed under the job, and has been made again."
                     )
@@ -96,41 +86,34 @@ class SnapshotMemory(Watcher):
 
     def environment(self, place: Placement) -> dict[str, str]:
         setup = self._setup._replace(
-            memory=str(self._memory), first_rank=place.first_rank, world_size=place.world_size
+            memory=str(self.memory), first_rank=place.first_rank, world_size=place.world_size
         )
         return {SETUP_VARIABLE: json.dumps(setup._asdict())}
 
     def on_rank_event(self, event: Event) -> None:
         if event["event"] in ("state_restored", "state_empty"):
-            self._last_restore = RestoreRecord.read(self._memory) or self._last_restore
-        elif event["event"] == "stress_round" and event.get("verdict") == "sdc" and event.get("fatal"):
-            self._taint(Corruption.of(event.get("check"), event.get("step")))
-
-    def on_incident(self, event: Event) -> None:
-        if event.get("cause") == "sdc":
-            self._taint(found := Corruption.of(event["evidence"].get("check"), event.get("step")))
-            self.job.tell_nodes(TAINT, found)
+            self._last_restore = self.restore
 
     async def after(self, place: Placement) -> None:
-        if RestoreRecord.read(self._memory) is None or not await self._was_the_last(place):
+        if RestoreRecord.read(self.memory) is None or not await self._was_the_last(place):
             return
         async with self._leaving:
-            restore = RestoreRecord.read(self._memory)
-            if (
-                restore
-                and restore.folder
-                and self._keeper.names(_SLOTS)
-                and any(self._memory.glob("*.label"))
-            ):
+            restore = RestoreRecord.read(self.memory)
+            if restore and restore.folder and self._keeper.names(_SLOTS) and any(self.memory.glob("*.label")):
                 await self._write_last_copy(restore, Path(restore.folder), place)
             await self.close()
+
+    async def finish(self, outcome: Outcome) -> Outcome:
+        if self.tasks:
+            await asyncio.wait(self.tasks, timeout=self.job.spec.launch.shutdown_timeout_s)
+        return outcome
 
     async def close(self) -> None:
         """Free the memory, which takes about 0.2 s for each GiB."""
         names = self._keeper.names(_SLOTS)
 
         def free() -> None:
-            shutil.rmtree(self._memory, ignore_errors=True)
+            shutil.rmtree(self.memory, ignore_errors=True)
             for name in names:
                 self._keeper.release(name)
 
@@ -151,28 +134,13 @@ class SnapshotMemory(Watcher):
             job.node.on_change.remove(changed.set)
         return False
 
-    def _taint(self, found: Corruption, *, durably: bool = True) -> None:
-        if (restore := RestoreRecord.read(self._memory) or self._last_restore) is None:
-            return
-        taint = Taint(restore.restore_id, found.step or 0, found.check or "any")
-        if durably and restore.folder is not None:
-            self.spawn(self._record(taint, Path(restore.folder)))
-        try:
-            taint.record(self._memory)
-        except OSError:  # what cannot be marked must not be restored
-            self.spawn(self._discard())
-
-    async def _discard(self) -> None:
+    async def discard(self) -> None:
         async with self._leaving:
             await self.close()
 
-    async def _record(self, taint: Taint, folder: Path) -> None:
-        if (error := await _in_folder(lambda: taint.record(folder))) is not None:
-            self._say_not_copied(taint.message(folder, error.strerror or "it does not answer"))
-
     async def _write_last_copy(self, restore: RestoreRecord, folder: Path, place: Placement) -> None:
         launch, earlier = self.job.spec.launch, f"Earlier ones in {folder} are whole."
-        arguments = str(self._memory), str(launch.ranks), str(self._setup.keep)
+        arguments = str(self.memory), str(launch.ranks), str(self._setup.keep)
         try:
             async with _marked_as_leaving(drafts_of(folder, restore.restore_id), place.first_rank):
                 done = await children.run(
@@ -196,7 +164,7 @@ class SnapshotMemory(Watcher):
         self.job.emit("state_not_copied", summary=summary)
 
 
-async def _in_folder(action: Callable[[], None]) -> OSError | None:
+async def in_folder(action: Callable[[], None]) -> OSError | None:
     """An action that is too slow goes on in its thread."""
     try:
         async with asyncio.timeout(FOLDER_TIMEOUT_S):
@@ -210,8 +178,8 @@ async def _in_folder(action: Callable[[], None]) -> OSError | None:
 async def _marked_as_leaving(drafts: Path, first_rank: int) -> AsyncIterator[None]:
     """If the job goes on without this node, its next ranks wait for as long as this file is there."""
     mark = drafts / f"{LEAVING}{first_rank}"
-    await _in_folder(mark.touch)
+    await in_folder(mark.touch)
     try:
         yield
     finally:
-        await _in_folder(mark.unlink)
+        await in_folder(mark.unlink)

@@ -1,4 +1,4 @@
-"""Turn a fork of the server into a rank."""
+"""Turn a fork of the server into a rank or a helper."""
 
 import contextlib
 import errno
@@ -6,11 +6,12 @@ import importlib
 import os
 import signal
 import sys
+import traceback
 from typing import NoReturn
 
 from .. import bootstrap, runtime
 from ..protocol import rank as shared
-from ..protocol.forkserver import PIPE, Fork
+from ..protocol.forkserver import PIPE, Fork, StartHelper
 from ..rank import script, startup
 from .hidden_imports import HiddenImports
 from .preload import Preload, reseed
@@ -56,6 +57,21 @@ def bind(cpus: list[int] | None) -> None:
     except OSError as error:
         print(f"hpdaemon: --numa-binding cannot use CPUs {cpus}: {error.strerror}.", file=sys.stderr)
         os._exit(1)
+
+
+def start_helper(request: StartHelper, streams: list[int]) -> NoReturn:
+    for number, descriptor in zip((1, 2, 0), streams, strict=False):
+        os.dup2(descriptor, number)
+        os.close(descriptor)
+    for name in [name for name in os.environ if name.startswith("HPD_")]:
+        del os.environ[name]
+    sys.argv[1:] = request.arguments
+    try:
+        importlib.import_module(f"{bootstrap.ALIAS}.{request.module}").main()
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)  # its streams are unbuffered, and unloading torch is slow
 
 
 def start_cold(argv: list[str], environment: dict[str, str], *, python: bool) -> NoReturn:

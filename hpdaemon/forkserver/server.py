@@ -1,4 +1,4 @@
-"""The parent of a node's ranks. It forks them, and reaps them and whatever they leave.
+"""The parent of a node's ranks and helpers. It forks them, and reaps them and whatever they leave.
 
 If its socket closes, neither a daemon nor a keeper is left. It then ends every descendant, frees the job's
 shared memory, and exits.
@@ -18,7 +18,17 @@ from typing import Any, NoReturn
 
 from .. import processes
 from ..protocol import packets
-from ..protocol.forkserver import REQUESTS, Check, Forget, Fork, ServerSetup, ServerState, Sweep
+from ..protocol.forkserver import (
+    REQUESTS,
+    Check,
+    Forget,
+    Fork,
+    KillHelper,
+    ServerSetup,
+    ServerState,
+    StartHelper,
+    Sweep,
+)
 from ..rank import script
 from . import early_settings, fork
 from .hidden_imports import HiddenImports
@@ -39,7 +49,8 @@ class _Server:
         self._setup = setup
         self._argv = argv
         self._preload = preload
-        self._state = ServerState({}, {})
+        self._state = ServerState({}, {}, helper_exits={})
+        self._helpers: dict[int, str | None] = {}  # by pid: the module, or None once it has been killed
         self._unsent = True  # while no daemon reads, only the newest state waits
         self._scratch = {setup.scratch}
         self._sweep: int | None = None  # the signal for what the ranks left behind
@@ -48,8 +59,8 @@ class _Server:
         signal.set_wakeup_fd(self._wakeup_writer, warn_on_full_buffer=False)
         self._handlers = {number: signal.signal(number, lambda *_: None) for number in _CAUGHT}
 
-    def serve(self) -> tuple[Fork, list[int]]:
-        """Returns only in a new rank, with its request and its pipes."""
+    def serve(self) -> tuple[Fork | StartHelper, list[int]]:
+        """Returns only in a new rank or helper, with its request and its pipes."""
         poller = select.poll()
         poller.register(self._wakeup, select.POLLIN)
         while True:
@@ -66,7 +77,7 @@ class _Server:
                 request = None
             except EOFError:
                 self._end_everything()
-            if isinstance(request, Fork) and self._fork(request, pipes):
+            if isinstance(request, Fork | StartHelper) and self._fork(request, pipes):
                 return request, pipes
             if request is not None:
                 self._obey(request)
@@ -80,6 +91,8 @@ class _Server:
             case Sweep(number):
                 self._sweep = number
                 self._swept.clear()
+            case KillHelper(module):
+                self._kill_helper(module)
             case Forget():
                 self._update(pids={}, exits={})
         self._update(answered=request.serial)
@@ -92,27 +105,36 @@ class _Server:
             return f"a preloaded module reads {read[0]} as it is imported, and each rank has its own"
         return early_settings.find(self._argv, preload)
 
-    def _fork(self, request: Fork, pipes: list[int]) -> bool:
-        """True in the new rank."""
+    def _fork(self, request: Fork | StartHelper, pipes: list[int]) -> bool:
+        """True in the new process."""
         self._update(fork_errno=0)
-        self._scratch.add(os.path.dirname(request.page_path))
         server, mask = os.getpid(), signal.pthread_sigmask(signal.SIG_BLOCK, _CAUGHT)
         try:
-            if request.page_path not in self._state.pids:
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore", DeprecationWarning)
-                    self._state.pids[request.page_path] = os.fork()
+            if isinstance(request, StartHelper):
+                self._kill_helper(request.module)
+                self._state.helper_exits.pop(request.module, None)
+                self._helpers[_fork_quietly()] = request.module
+            elif request.page_path not in self._state.pids:
+                self._scratch.add(os.path.dirname(request.page_path))
+                self._state.pids[request.page_path] = _fork_quietly()
         except OSError as error:
             self._update(fork_errno=error.errno)
-        if is_rank := os.getpid() != server:
-            self._become_rank(server)
+        if is_child := os.getpid() != server:
+            self._become_child(server)
+            for number in _OUTLIVED if isinstance(request, StartHelper) else ():
+                signal.signal(number, signal.SIG_IGN)
         else:
             for descriptor in pipes:
                 os.close(descriptor)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        return is_rank
+        return is_child
 
-    def _become_rank(self, server: int) -> None:
+    def _kill_helper(self, module: str) -> None:
+        for pid in [pid for pid, running in self._helpers.items() if running == module]:
+            processes.send([pid, -pid], signal.SIGKILL)
+            self._helpers[pid] = None
+
+    def _become_child(self, server: int) -> None:
         os.setsid()
         processes.die_with(server)
         signal.set_wakeup_fd(-1)  # from Python 3.12 on, asyncio's at-fork hook may have done so
@@ -126,6 +148,8 @@ class _Server:
         state = self._state
         try:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if module := self._helpers.pop(ended[0], None):
+                    state.helper_exits[module], self._unsent = os.waitstatus_to_exitcode(ended[1]), True
                 for page, pid in state.pids.items():
                     if pid == ended[0] and page not in state.exits:
                         state.exits[page] = os.waitstatus_to_exitcode(ended[1]), time.monotonic()
@@ -133,12 +157,15 @@ class _Server:
         except ChildProcessError:
             if self._sweep:
                 self._sweep, self._unsent = None, True
+        if self._sweep and self._helpers and _children() <= self._helpers.keys():
+            self._sweep, self._unsent = None, True
         if self._sweep:
-            fresh = set(processes.descendants(os.getpid())) - self._swept
+            fresh = set(processes.descendants(os.getpid())) - self._swept - self._helpers.keys()
             processes.stop(fresh, self._sweep)
             self._swept |= fresh
 
     def _end_everything(self) -> NoReturn:
+        processes.send(self._helpers, signal.SIGKILL)
         for number, timeout_s in ((signal.SIGTERM, self._setup.grace_s), (signal.SIGKILL, 60)):
             self._sweep, deadline = number, time.monotonic() + timeout_s
             self._swept.clear()
@@ -150,6 +177,20 @@ class _Server:
         with contextlib.suppress(OSError):  # LLVM's OpenMP, in conda's torch, removes it only at a slow exit
             os.unlink(f"/dev/shm/__KMP_REGISTERED_LIB_{os.getpid()}_{os.getuid()}")
         os._exit(0)
+
+
+def _fork_quietly() -> int:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return os.fork()
+
+
+def _children() -> set[int]:
+    try:
+        with open(f"/proc/self/task/{os.getpid()}/children") as file:
+            return set(map(int, file.read().split()))
+    except OSError:  # a kernel may be built without it. A scan of /proc would slow each restart
+        return set(processes.descendants(os.getpid()))
 
 
 def _send(link: socket.socket, state: ServerState) -> bool:
@@ -195,6 +236,8 @@ def main() -> None:
         hidden = HiddenImports(preload)
 
     request, pipes = _Server(link, setup, argv, preload).serve()
+    if isinstance(request, StartHelper):
+        fork.start_helper(request, pipes)
     environment |= request.environment
     fork.redirect(request, pipes, environment)
     fork.bind(request.cpus)

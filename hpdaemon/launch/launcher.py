@@ -12,11 +12,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from .. import children
 from ..build import build
 from ..errors import CommandError
 from ..keeper.interface import Keeper
 from ..protocol.forkserver import MARK_VARIABLE, Check, Forget, ServerSetup
-from . import numa, scratch_folder
+from . import helpers, numa, scratch_folder
 from .environment import job_environment
 from .forkserver_client import LINK, REQUEST_TIMEOUT_S, ForkServer, ServerLost, ServerProcess, ServerSilent
 from .inbox import Inbox
@@ -167,6 +168,19 @@ class Launcher:
                     self._say_cold(answer.cold)
                     return server, not answer.cold
             await self._kill_server()
+
+    async def run_helper(
+        self, module: str, *arguments: str, on_line: Callable[[str], None]
+    ) -> children.Finished:
+        """Call a module's `main()` in the job's Python, and pass on each line that it prints.
+
+        Cancelling kills it. A server of another release would run that release's module, so it is not used.
+        """
+        server = self._server
+        if server is not None and server.process.build == build():
+            with contextlib.suppress(ServerLost, ServerSilent):
+                return await helpers.run_forked(server, module, arguments, on_line)
+        return await helpers.run_fresh(self.spec.python or sys.executable, module, arguments, on_line)
 
     def close_event_files(self) -> None:
         """Read what is left in them."""

@@ -46,8 +46,24 @@ class Fork(NamedTuple):
     serial: int = 0
 
 
+class StartHelper(NamedTuple):
+    """Call `main()` of one of our modules in a fork. Its stdout, stderr and perhaps stdin come with it.
+
+    An earlier helper of the same module is killed.
+    """
+
+    module: str
+    arguments: list[str]
+    serial: int = 0
+
+
+class KillHelper(NamedTuple):
+    module: str
+    serial: int = 0
+
+
 class Sweep(NamedTuple):
-    """Send this signal to every descendant, until none is left."""
+    """Send this signal to every descendant but the helpers, until none is left."""
 
     signal: int
     serial: int = 0
@@ -59,7 +75,7 @@ class Forget(NamedTuple):
     serial: int = 0
 
 
-REQUESTS = (Ping, Check, Fork, Sweep, Forget)
+REQUESTS = (Ping, Check, Fork, StartHelper, KillHelper, Sweep, Forget)
 
 
 class ServerState(NamedTuple):
@@ -70,5 +86,6 @@ class ServerState(NamedTuple):
     unsafe: str | None = None  # why the imports cannot be forked; the server then exits
     stale: str | None = None  # from Check: a preloaded file that has changed
     cold: str | None = None  # from Check: why the ranks must start cold
-    fork_errno: int = 0  # of the last Fork
+    fork_errno: int = 0  # of the last Fork or StartHelper
     sweeping: bool = False
+    helper_exits: dict[str, int] = {}  # noqa: RUF012  # by module: the code of its last helper, once ended

@@ -37,6 +37,8 @@ from .preload import Preload, UnsafeToFork
 # Slurm and `pkill` signal every process of a job. Those are for the ranks and the daemon to act on.
 _OUTLIVED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _CAUGHT = (*_OUTLIVED, signal.SIGCHLD)
+_WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
+_SIGNALS_KEPT = 16
 
 SAY_IMPORTING_EVERY_S = 0.5
 
@@ -58,6 +60,7 @@ class _Server:
         self._wakeup, self._wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(self._wakeup_writer, warn_on_full_buffer=False)
         self._handlers = {number: signal.signal(number, lambda *_: None) for number in _CAUGHT}
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _WARNINGS)
 
     def serve(self) -> tuple[Fork | StartHelper, list[int]]:
         """Returns only in a new rank or helper, with its request and its pipes."""
@@ -70,7 +73,7 @@ class _Server:
             # While sweeping, keep looking: a dying process may fork, and tells only its own parent.
             poller.poll(self._sweep and 50)
             with contextlib.suppress(BlockingIOError):
-                os.read(self._wakeup, 4096)
+                self._note_signals(os.read(self._wakeup, 4096))
             try:
                 request, pipes = packets.receive(self._link, REQUESTS)
             except BlockingIOError:
@@ -82,6 +85,10 @@ class _Server:
             if request is not None:
                 self._obey(request)
             self._reap()
+
+    def _note_signals(self, numbers: bytes) -> None:
+        if got := [(number, time.monotonic()) for number in numbers if number in _OUTLIVED]:
+            self._update(signals=(*self._state.signals, *got)[-_SIGNALS_KEPT:])
 
     def _obey(self, request: Any) -> None:
         match request:
@@ -220,6 +227,7 @@ def _import(link: socket.socket, modules: list[str]) -> Preload:
 
 def main() -> None:
     """Arguments: the socket's descriptor, and the script's own, which `ps` then shows."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, _WARNINGS)  # until the imports are done
     link, argv = socket.socket(fileno=int(sys.argv[1])), sys.argv[2:]
     link.set_inheritable(False)
     setup: ServerSetup = packets.receive(link, [ServerSetup])[0]

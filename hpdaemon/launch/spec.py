@@ -47,3 +47,4 @@ class Placement:
     world_size: int
     store_host: str
     store_port: int
+    master_port: int = 0  # the ranks' MASTER_PORT, where the lead runs the store. 0: rank 0 runs it

@@ -30,7 +30,8 @@ async def run(spec: JobSpec, settings: Settings) -> int:
     async with daemon.running():
         if node.quarantined is not None:
             node.emit("job_refused", reason=node.quarantined, summary=node.refusal())
-            return EXIT_QUARANTINED
+            if spec.rendezvous.backend == "alone":  # or else it joins, only to tell the lead
+                return EXIT_QUARANTINED
         if stopped_by:
             return 128 + stopped_by[0]
         return (await daemon.begin(spec, JobRecord())).exit_code

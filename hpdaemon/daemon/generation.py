@@ -93,6 +93,7 @@ class Generation:
         watching = self._watchers.during(ranks)
         try:
             await ranks.ended()
+            self._watchers.on_ranks_gone(ranks)
         finally:
             for task in watching:
                 task.cancel()
@@ -107,9 +108,9 @@ class Generation:
             self._starting.cancel()
 
     def fail(self, fault: Fault) -> None:
-        """A fault that no exit shows. The first that names a rank is kept."""
+        """A fault that no exit shows. The first that names a rank is kept, but nothing hides corruption."""
         state = self.state
-        if state.declared is None or (fault.culprits and not state.declared.culprits):
+        if state.declared is None or _weight(fault) > _weight(state.declared):
             state.declared = fault
             self.stop()
             self.report()
@@ -165,6 +166,10 @@ class Generation:
         elif self._settling is None:  # the original may yet show, here or on another node
             self._settling = asyncio.get_running_loop().call_later(SETTLE_S, self.stop)
             self.report()
+
+
+def _weight(fault: Fault) -> tuple[bool, bool]:
+    return fault.cause == "sdc", bool(fault.culprits)
 
 
 def cannot_start(error: OSError) -> CommandError:

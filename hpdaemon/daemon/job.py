@@ -13,10 +13,11 @@ from ..launch.launcher import Launcher, LaunchOptions
 from ..launch.output import Console
 from ..launch.rank import Rank
 from ..launch.ranks import UNKILLABLE_S, Ranks, Unkillable
-from ..policy.follower import Move, follow, is_stale
+from ..policy.follower import Move, follow, is_stale, with_unheard_fault
 from ..policy.lead import Lead
 from ..protocol.cluster import (
     EXIT_FAILED,
+    EXIT_QUARANTINED,
     Activity,
     Certainty,
     Departure,
@@ -29,6 +30,7 @@ from ..protocol.cluster import (
 )
 from ..settings import SECRETS
 from ..ticks import tick
+from . import departure
 from .generation import Generation, GenerationState, cannot_start
 from .job_state import LINK, JobState, job_handover
 from .node import Node
@@ -66,6 +68,9 @@ class Job:
         self.order: Order | None = None
         #: Set while this node leads.
         self.leading: Leading | None = None
+        #: Infinite while this node is linked to a lead.
+        self.leadless_since = time.monotonic()
+        self.asked_to_leave_again = False
         #: Set while this node has no ranks.
         self.idle = asyncio.Event()
         self.idle.set()
@@ -79,7 +84,6 @@ class Job:
         self._generation: Generation | None = None
         self._send: Callable[[Report | Note], None] | None = None
         self._store_host = ""
-        self._leadless_since = time.monotonic()
         self._tasks: set[asyncio.Task[None]] = set()
         options = LaunchOptions(
             Console(
@@ -141,6 +145,10 @@ class Job:
         return self.leading.lead if self.leading else None
 
     @property
+    def leads(self) -> bool:
+        return self.leading is not None
+
+    @property
     def state(self) -> str:
         if self.report.leave_request or self.outcome.done():
             return "stopping"
@@ -165,7 +173,7 @@ class Job:
         """`find_lead` finds or becomes the lead, and returns soon after the outcome is known."""
         rendezvous = self._spawn(find_lead(self))
         self._spawn(self._tick())
-        if self.report.activity is Activity.PREPARING:
+        if self.report.activity is Activity.PREPARING and self.report.leave_request is None:
             self._spawn(self._prepare(preflight))
         try:
             outcome = await self.outcome
@@ -180,7 +188,8 @@ class Job:
             self.node.keeper.release(LINK)
             await self.watchers.close()
             await self.launcher.close()
-        level = "error" if outcome.exit_code and not self.report.leave_request else None
+        ends_quarantined = outcome.finished and outcome.exit_code == EXIT_QUARANTINED
+        level = "error" if ends_quarantined or (outcome.exit_code and not self.report.leave_request) else None
         self.emit(
             "job_finished" if outcome.finished else "job_left",
             level,
@@ -220,6 +229,8 @@ class Job:
             self.update(leave_request=request)
             self.stop_ranks(number)
             self._spawn(self._depart(request))
+        elif request.exit_code != EXIT_QUARANTINED:
+            self.asked_to_leave_again = True
 
     def end(self, outcome: Outcome) -> None:
         if not self.outcome.done():
@@ -246,17 +257,18 @@ class Job:
 
     def announce_incident(self, fields: dict[str, Any]) -> None:
         """A lead that has resumed repeats its last one, in case the daemon before was killed too soon."""
-        if (which := (self.report.record.run, fields["generation"])) != self._state.announced_incident:
+        which = f"{self.report.record.run} {fields['cause']}", fields["generation"]
+        if which != self._state.announced_incident:
             self.watchers.on_incident(self.node.emit("incident", **fields))
             self._state.announced_incident = which
             self._save()
 
     def linked(self, send: Callable[[Report | Note], None], lead_host: str) -> None:
-        self._send, self._store_host, self._leadless_since, self.order = send, lead_host, math.inf, None
+        self._send, self._store_host, self.leadless_since, self.order = send, lead_host, math.inf, None
         send(self.report)
 
     def unlinked(self, silent_since: float) -> None:
-        self._send, self._leadless_since = None, min(self._leadless_since, silent_since)
+        self._send, self.leadless_since = None, min(self.leadless_since, silent_since)
 
     def update(self, **changes: Any) -> None:
         self._state.report = replace(self.report, serial=self.report.serial + 1, **changes)
@@ -354,26 +366,14 @@ class Job:
     async def _depart(self, request: LeaveRequest) -> None:
         self.stop_ranks()
         await self.idle.wait()
-        # The other nodes' ranks get their time too, and then the lead may end the whole job.
-        deadline = (
-            time.monotonic() + self.spec.launch.shutdown_timeout_s + self.spec.membership.node_timeout_s
-        )
-        # A lead that is between two daemons must hear of it too, unless this node is expected back anyway.
-        relinks = self.node.mode == "serve" and self.report.ran >= 0 and request.kind is not Departure.PAUSE
-        relink_s = self.spec.membership.node_timeout_s if relinks else 0.0
-        while time.monotonic() < min(deadline, self._leadless_since + relink_s):
-            await asyncio.sleep(0.02)
-            if request.kind is Departure.END:  # only the lead's FINISH shows that the whole job has ended
-                continue
-            if self.order is not None and (self.order.phase is Phase.WAIT or self.order.assignment is None):
-                break
+        await departure.until_heard(self, request)
         self.end(Outcome(request.exit_code, request.reason, finished=request.kind is Departure.END))
 
     async def _tick(self) -> None:
         rules = self.spec.membership
         while True:
             await tick(min(TICK_S, rules.node_timeout_s / 5))
-            leadless_s = time.monotonic() - self._leadless_since
+            leadless_s = time.monotonic() - self.leadless_since
             if (ranks := self.ranks) is not None:
                 ranks.oom.sample()
                 ranks.check_log_files()
@@ -383,10 +383,9 @@ class Job:
                     )
                     culprits = tuple(rank.rank for rank in ranks.all)
                     self.fail(Fault("node_lost", culprits, summary, EXIT_FAILED, Certainty.EXIT_CODE_ONLY))
-            elif leadless_s >= rules.join_timeout_s:
-                self.end(
-                    Outcome(EXIT_FAILED, f"Gave up after {leadless_s:.0f} s without a lead.", finished=False)
-                )
+            elif leadless_s >= rules.join_timeout_s and self.report.leave_request is None:
+                reason = f"Gave up after {leadless_s:.0f} s without a lead."
+                self.end(Outcome(EXIT_FAILED, with_unheard_fault(reason, self.report), finished=False))
             if self.leading is not None:
                 self.leading.tick()
 

@@ -24,7 +24,7 @@ class JobState:
     generation: GenerationState | None = None
     last_place: Placement | None = None  # of the last generation that has ended
     announced_run: str | None = None
-    announced_incident: tuple[str, int] | None = None  # its run and generation
+    announced_incident: tuple[str, int] | None = None  # its run and cause, and its generation
     features_off: set[str] = field(default_factory=set)  # as this node's ranks have said
     outcome: Outcome | None = None
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from ..keeper.interface import Keeper
+from ..protocol import state_files
 from ..protocol.events import Event, shorten
 from ..settings import Settings
 from . import state_folder
@@ -93,6 +94,12 @@ class Node:
         self.on_quarantine()
         self.changed()
 
+    def quarantine_for_verdict(self, reason: str) -> None:
+        """The rank has written the record too, and this daemon may have read that first."""
+        if self.quarantined == reason:
+            self.emit("node_quarantined", reason=reason)
+        self.quarantine(reason)
+
     async def quarantine_saved(self) -> None:
         if self._saving is not None:
             await asyncio.wait([self._saving])
@@ -119,7 +126,7 @@ class Node:
     async def _save_quarantine(self, reason: str) -> None:
         try:
             async with asyncio.timeout(DISK_TIMEOUT_S):
-                await asyncio.to_thread(state_folder.quarantine, self.settings.state_dir, reason)
+                await asyncio.to_thread(state_files.quarantine, self.settings.state_dir, reason)
         except OSError as error:
             why = error.strerror or "the disk does not answer"
             self.emit(

@@ -5,20 +5,16 @@ import errno
 import fcntl
 import json
 import os
-import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from pydantic import TypeAdapter
 
 from ..errors import UsageError
 from ..protocol.cluster import JobRecord, Stored
-from ..protocol.events import timestamp
+from ..protocol.state_files import FORMAT, QUARANTINE, write
 from ..settings import Settings
 
-FORMAT = 1
-QUARANTINE = "quarantine.json"
 JOB = "job.json"
 
 
@@ -55,19 +51,6 @@ def lock(path: Path) -> int | None:
     return descriptor
 
 
-def _write(path: Path, content: dict[str, Any]) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with open(draft, "w") as file:
-            os.fchmod(file.fileno(), 0o644)  # users' runs read the system daemon's quarantine
-            json.dump({"format": FORMAT, **content}, file)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
 def quarantine_reason(folders: list[Path]) -> str | None:
     for folder in folders:
         try:
@@ -81,10 +64,6 @@ def quarantine_reason(folders: list[Path]) -> str | None:
 
 def known_quarantine(settings: Settings) -> str | None:
     return quarantine_reason(known_folders(settings))
-
-
-def quarantine(folder: Path, reason: str) -> None:
-    _write(folder / QUARANTINE, {"reason": reason, "since": timestamp(time.time())})
 
 
 def release(folder: Path) -> None:
@@ -115,7 +94,8 @@ def load_job(folder: Path) -> SavedJob | None:
 
 
 def save_job(folder: Path, job: SavedJob) -> None:
-    _write(folder / JOB, TypeAdapter(SavedJob).dump_python(job, by_alias=True))
+    not_in_format_1 = {"record": {"corrupt", "load_error"}}
+    write(folder / JOB, TypeAdapter(SavedJob).dump_python(job, by_alias=True, exclude=not_in_format_1))
 
 
 def advertise(folder: Path) -> None:

@@ -16,9 +16,9 @@ from .watchers.verdicts import Verdicts
 
 
 def watchers_for(job: JobView) -> list[Watcher]:
-    # Corrupt snapshots are marked before a verdict ends the generation.
     memory = SnapshotMemory(job)
-    watchers = [memory, Taints(job, memory), Verdicts(job), Hangs(job), Losses(job), IncidentFiles(job)]
+    taints = Taints(job, memory)
+    watchers = [memory, taints, Verdicts(job, taints), Hangs(job), Losses(job), IncidentFiles(job)]
     if job.spec.rendezvous.backend != "alone":
         watchers.append(ExitBarrier(job))
     if job.node.settings.stragglers:

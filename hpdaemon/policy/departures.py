@@ -1,7 +1,23 @@
 """Whether a job can go on without a node that leaves."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import inf
+
 from ..protocol.cluster import EXIT_QUARANTINED, Departure, LeaveRequest, Report
 from .membership import MembershipRules
+
+#: How long a quarantined lead waits for the other nodes, to tell them that the job cannot start.
+AWAIT_OTHERS_S = 60.0
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """A node came to say that it is quarantined."""
+
+    name: str
+    reason: str
+    since: float
 
 
 def ends_job(report: Report) -> bool:
@@ -25,3 +41,23 @@ def why_job_ends(rules: MembershipRules, request: LeaveRequest, needed_because: 
         return request.reason
     replaceable = rules.outlives_lead and request.exit_code != EXIT_QUARANTINED  # on etcd another may come
     return f"{request.reason} {needed_because}" if needed_because and not replaceable else None
+
+
+def why_never_enough(
+    rules: MembershipRules, refusals: Mapping[str, Refusal], staying: int, lead: str, now: float
+) -> str | None:
+    """Why the job ends before it has its nodes, because some that came for it are quarantined."""
+    if not refusals or rules.join_timeout_s == inf:
+        return None
+    waited_s = now - max(refusal.since for refusal in refusals.values())
+    came = staying + len(refusals)
+    if lead in refusals:  # the others can only be told once they have come
+        over = came >= rules.sizes[-1] or waited_s >= min(AWAIT_OTHERS_S, rules.join_timeout_s)
+    else:  # a spare may be about to come
+        last_call_s = min(rules.last_call_s, rules.join_timeout_s / 2)
+        over = staying < rules.sizes[0] <= came and waited_s >= last_call_s
+    if not over:
+        return None
+    named = list(refusals.values())[:8]
+    needed = why_needed(rules, ", ".join(each.name for each in named), staying, leads=lead in refusals)
+    return f"{named[0].reason} {needed}"

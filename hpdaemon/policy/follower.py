@@ -3,7 +3,7 @@
 from dataclasses import replace
 from enum import Enum, auto
 
-from ..protocol.cluster import Activity, Order, Phase, Report
+from ..protocol.cluster import Activity, Certainty, Order, Phase, Report
 
 
 class Move(Enum):
@@ -54,3 +54,13 @@ def follow(report: Report, order: Order) -> tuple[Report, Move]:
         position=order.assignment.position,
     )
     return started, Move.START
+
+
+def with_unheard_fault(text: str, report: Report) -> str:
+    """Add how this node's ranks failed, if the lead was lost before it could say so."""
+    fault, record = report.fault, report.record
+    if fault is None or record.handled or report.ran != record.generation:
+        return text
+    if fault.cause == "node_lost" or fault.certainty > Certainty.EXIT_CODE_ONLY:
+        return text
+    return f"{text} Meanwhile on {report.name}: {fault.summary}"

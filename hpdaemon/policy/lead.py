@@ -10,6 +10,7 @@ from typing import Any
 
 from ..protocol.cluster import (
     EXIT_FAILED,
+    EXIT_QUARANTINED,
     Activity,
     Assignment,
     Departure,
@@ -19,8 +20,9 @@ from ..protocol.cluster import (
     Phase,
     Report,
 )
-from . import departures, incident
+from . import departures, incident, verdicts
 from .actions import Action, Announce, Save, Tell, WriteRoster
+from .follower import with_unheard_fault
 from .gathering import WAITING_FOR_ETCD, Listing, missing
 from .generation_state import SETTLE_S, GenerationState, Summary
 from .lead_state import LeadState
@@ -64,6 +66,7 @@ class Lead:
         self._gathering = state.gathering
         self._listing = state.listing
         self._incident = state.incident  # saved until the daemon has emitted it
+        self._refusals = dict(state.refusals)
         self._unsaved = False  # a change that the next tick saves
 
     @property
@@ -76,7 +79,8 @@ class Lead:
 
     def state(self) -> LeadState:
         parts = self._generation, self._history, self._gathering, self._listing
-        return LeadState(self.order, *parts, (*self.reports, *sorted(self.absent)), self._incident).copy()
+        linked = *self.reports, *sorted(self.absent)
+        return LeadState(self.order, *parts, linked, self._incident, dict(self._refusals)).copy()
 
     def done_and_gone(self) -> dict[str, Assignment]:
         """The nodes that have left after all their ranks of the present generation exited with code 0."""
@@ -102,18 +106,22 @@ class Lead:
         self.reports[node] = report
         self.absent.discard(node)
         self._history.heard(report)
+        if report.leave_request is None:
+            self._refusals.pop(node, None)
         if report.activity is Activity.READY and self._stays(report):
             self._gathering.ready.setdefault(node, now)
         else:
             self._gathering.ready.pop(node, None)
         if self.order.phase is Phase.WAIT and report.record.age > self._record.age:
-            self._inherit(report.record, now)
+            self._inherit(report, now)
+        if verdicts.is_late(report, self._record):
+            self._announce_late_verdict(report)
         if self.order.phase is Phase.RUN and departures.ends_job(report):
             self._stop(Trigger.REQUEST)
         is_member = node in self.assignments and self.order.phase in (Phase.RUN, Phase.STOP)
         if is_member and (trigger := self._generation.heard(report, self.order, now)):
             self._stop(trigger)
-        self._let_leave([report])
+        self._let_leave([report], now)
         self._advance(now)
         if is_new and self.order is before:
             self._tell(node)
@@ -203,15 +211,18 @@ class Lead:
             return
         self._stop(Trigger.FAULT)  # nothing, unless a member has taken back its success
         leavers = [each for each in (generation.last_reports | self.reports).values() if each.leave_request]
-        if fault := generation.root_cause(self.suspected, someone_leaves=bool(leavers)):
+        fault = verdicts.first_among(generation.last_reports[node] for node in generation.failed)
+        if fault := fault or generation.root_cause(self.suspected, someone_leaves=bool(leavers)):
             ending = any(map(departures.ends_job, leavers))
             self._handle_fault(fault, generation.summary(), now, ending=ending)
         else:
             self._wait(self._record, None, now)
-        self._let_leave(leavers)
+        self._let_leave(leavers, now)
 
     def _handle_fault(self, fault: Fault, ran: Summary, now: float, *, ending: bool = False) -> None:
         """Announce the incident, then restart or finish. `ending`: the job has been told to end anyway."""
+        if fault.cause == "sdc":
+            self.order = replace(self.order, record=verdicts.noted(self._record, self._record.generation))
         blamed = self._generation.blamed(fault)
         quarantined = self._history.blame(blamed, fault, self.membership_rules.quarantine_after)
         decision = after_fault(
@@ -229,17 +240,27 @@ class Lead:
             self._gathering.backoff_until = now + decision.delay_s
             self._wait(decision.record, fault.cause, now)
 
+    def _announce_late_verdict(self, report: Report) -> None:
+        """The daemons taint the saved state when they hear of it, and restart ranks that began from that."""
+        self.order = replace(self.order, record=verdicts.noted(self._record, report.ran))
+        self._incident = verdicts.late_incident(report)
+        self.actions.append(Announce("incident", self._incident))
+        self._save()
+
     # WAIT
 
-    def _inherit(self, record: JobRecord, now: float) -> None:
+    def _inherit(self, report: Report, now: float) -> None:
         """The job is older than this lead."""
+        record = report.record
         self._gathering.expected = record.nodes
         self.order = replace(self.order, record=record)
         if record.handled:
             self._wait(record, None, now)
         else:
             self.assignments.clear()
-            self._handle_fault(incident.lead_lost(record), Summary(stepped=True), now)
+            lost = incident.lead_lost(record)
+            lost = replace(lost, summary=with_unheard_fault(lost.summary, report))
+            self._handle_fault(lost, Summary(stepped=True), now)
 
     def _wait(self, record: JobRecord, cause: str | None, now: float) -> None:
         self._gathering.begin(now)
@@ -247,12 +268,16 @@ class Lead:
         order = Order(Phase.WAIT, replace(record, handled=True), last_cause=cause or self.order.last_cause)
         self._transition(Trigger.RESTART, order)
 
-    def _let_leave(self, reports: list[Report]) -> None:
+    def _let_leave(self, reports: list[Report], now: float) -> None:
         """Between generations, let the nodes go that ask to. That may end the job."""
         for report in reports:
             request = report.leave_request
             if request is None or request.kind is Departure.PAUSE or self.order.phase is not Phase.WAIT:
                 continue
+            if request.exit_code == EXIT_QUARANTINED and report.node not in self.assignments:
+                self._refusals.setdefault(report.node, departures.Refusal(report.name, request.reason, now))
+                if self._record.generation < 0 and self.membership_rules.join_timeout_s < inf:
+                    continue  # see `_gather`
             has_part = report.node in self.assignments or report.node == self._me
             needed = self._why_needed([report.node]) if has_part else None
             if (reason := departures.why_job_ends(self.membership_rules, request, needed)) is not None:
@@ -270,9 +295,16 @@ class Lead:
         staying = sum(map(self._stays, self.reports.values())) + len(self.absent)
         return departures.why_needed(self.membership_rules, who, staying, leads=self._me in leaving)
 
+    def _why_never_enough(self, now: float) -> str | None:
+        staying = sum(map(self._stays, self.reports.values()))
+        return departures.why_never_enough(self.membership_rules, self._refusals, staying, self._me, now)
+
     def _gather(self, now: float) -> None:
         rules, gathering = self.membership_rules, self._gathering
         size = gathering.size_to_start(rules, self._me, now)
+        if self._refusals and (reason := self._why_never_enough(now)):
+            self._finish(Trigger.DEPARTURE, EXIT_QUARANTINED, reason)
+            return
         if len(self.reports) < rules.sizes[0] and now - gathering.short_since >= rules.join_timeout_s:
             whom = missing(rules, self.reports, self._generation.names)
             reason = f"Gave up after {rules.join_timeout_s:g} s. {whom}"
@@ -297,6 +329,7 @@ class Lead:
 
     def _start(self, members: list[Report]) -> None:
         self._generation = GenerationState.of(members)
+        self._refusals.clear()
         self._gathering.enough_since = self.suspected = None
         store_port, self.store_port = self.store_port, 0
         self._transition(Trigger.NODES_READY, run_order(self.order, members, store_port))

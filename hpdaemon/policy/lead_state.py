@@ -6,6 +6,7 @@ from typing import Any
 
 from ..protocol.cluster import JobRecord, Order, Phase, Stored
 from .actions import Action, Announce, WriteRoster
+from .departures import Refusal
 from .gathering import Gathering, Listing
 from .generation_state import GenerationState
 from .node_history import NodeHistory
@@ -26,6 +27,7 @@ class LeadState(Stored):
     listing: Listing = field(default_factory=Listing)
     linked: tuple[str, ...] = ()  # the nodes that will dial again
     incident: dict[str, Any] | None = None  # the fields of one that may not have been emitted yet
+    refusals: dict[str, Refusal] = field(default_factory=dict)
 
     @classmethod
     def first(cls, run: str, listed: tuple[str, ...] | None, now: float) -> "LeadState":

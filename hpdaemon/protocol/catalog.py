@@ -66,6 +66,8 @@ EVENTS: dict[str, Declaration] = {
     "job_growing": _D("info", "nodes"),
     "node_left": _D("warning", "left"),
     "node_refused": _D("warning"),
+    "rank_order_differs": _D("warning"),
+    "flag_ignored": _D("warning"),
     "link_lost": _D("warning", "peer"),
     "link_unauthenticated": _D("warning"),
     "lead_changed": _D("warning"),

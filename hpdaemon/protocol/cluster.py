@@ -52,6 +52,8 @@ class Fault:
     exit_code: int
     certainty: Certainty
     evidence: dict[str, Any] = field(default_factory=dict)
+    signature: str = ""  # equal for ranks that failed alike; empty if its node's ranks ended differently
+    alike: int = 0  # how many of its node's ranks failed so
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,8 @@ class JobRecord(Stored):
     nodes: int = 0
     lead_name: str = ""
     lead_ranks: int = 0
+    corrupt: tuple[int, ...] = ()  # the last generations whose corruption has been announced
+    load_error: str = ""  # the signature of the syntax or import error that ended the last generation
 
     @property
     def age(self) -> tuple[int, bool]:

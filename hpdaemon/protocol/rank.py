@@ -36,7 +36,9 @@ EVENTS_READ = 10  # daemon: the offset in the event file up to which all is stor
 EVENTS_WAITING = 11  # a flag that the rank sets and the daemon clears: read the event file at the next poll
 EVENTS_DROPPED = 12  # rank: the first of DROP_COUNTERS counts, chosen by pid so that children do not race
 DROP_COUNTERS = 16
+VERDICT_BYTES = 30  # rank: the length of its verdict, once it has written one; see `verdict.py`
 LOG_ERRNO = 31  # rank: why its log folder could not be written
+VERDICT = 256  # rank: from here to the end of the page
 PAGE_BYTES = 4096
 
 # With this much of its event file unread, a rank drops events. Errors may use one reserve, and ours two.

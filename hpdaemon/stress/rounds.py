@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
-import signal
 import sys
 import time
 import weakref
@@ -14,18 +12,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from .. import runtime
 from ..runtime.imports import when_imported
-from . import discovery
+from . import discovery, halting
 from .config import CHECKS_OF_TYPE, StressDetectConfig
-from .verdict import EXIT_SDC, LEVELS, CannotJudge, Result, SilentDataCorruptionError, detect, explain
+from .verdict import LEVELS, CannotJudge, Result, SilentDataCorruptionError, detect, explain
 
 if TYPE_CHECKING:
     import torch
 
     from .model import ModelCheck
     from .peers import Peers
-
-#: How long a rank that must stop waits for its daemon's signal.
-HALT_S = 60.0
 
 
 def start(config: StressDetectConfig, *, from_daemon: bool = False) -> Rounds:
@@ -289,7 +284,7 @@ class Rounds:
         elif result.verdict == "pass" and not result.sdc_elsewhere:
             self.passed_at[check] = step
         if self._must_halt and self._process.supervised:
-            _drop_handlers()
+            halting.record(self._process, {**fields, "step": step})
         self._process.emit("stress_round", LEVELS[result.verdict], **fields)
 
     def _halt(self, step: int, results: dict[str, Result]) -> NoReturn:
@@ -297,10 +292,7 @@ class Rounds:
             check, result = list(results.items())[-1]
             where = f"rank {runtime.global_rank()}, step {step}"
             raise SilentDataCorruptionError(f"the {check} check found corruption ({where}): {result.reason}")
-        # Not an exception: the script could catch it, or save a checkpoint on its way out.
-        self._process.flush()
-        time.sleep(HALT_S)
-        os._exit(EXIT_SDC)
+        halting.halt(self._process)
 
 
 def _failure(action: Callable[..., object], *args: object) -> str:
@@ -309,15 +301,3 @@ def _failure(action: Callable[..., object], *args: object) -> str:
     except Exception as error:
         return explain(error)
     return ""
-
-
-def _drop_handlers() -> None:
-    """Before the daemon hears and signals: a script's SIGTERM handler would save the corrupted weights."""
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError, AttributeError):
-            stream.flush()
-    for number in signal.valid_signals():
-        if callable(signal.getsignal(number)):
-            stops = number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
-            with contextlib.suppress(ValueError):  # not the main thread
-                signal.signal(number, signal.SIG_DFL if stops else signal.SIG_IGN)

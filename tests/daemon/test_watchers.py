@@ -7,7 +7,7 @@ import pytest
 from hpdaemon import health, settings
 from hpdaemon.daemon.hardware import Hardware
 from hpdaemon.daemon.node import Node
-from hpdaemon.daemon.watchers import hang_notes, losses, snapshot_memory, stragglers
+from hpdaemon.daemon.watchers import hang_notes, losses, stragglers, taints
 from hpdaemon.daemon.watchers.base import Watcher
 from hpdaemon.daemon.watchers.group import Watchers, note_of
 from hpdaemon.keeper.interface import Keeper
@@ -37,7 +37,7 @@ async def node(tmp_path, monkeypatch):
         (hang_notes.ANSWER, hang_notes.Answer("q", Progress(2.0))),
         (hang_notes.ANSWER, hang_notes.Answer("q", "packed")),
         (losses.NON_FINITE, losses.NonFiniteLoss(4, 1, "loss", "NaN")),
-        (snapshot_memory.TAINT, snapshot_memory.Corruption("aic", None)),
+        (taints.TAINT, taints.Corruption("aic", None)),
         (stragglers.WORK, [(2, [(0, 0.1, 0.2, 0.3, 0.0, 0.0)])]),
     ],
 )

@@ -10,7 +10,7 @@ from hpdaemon.policy.lead import Announce, Lead, LeadState, Save, Tell, WriteRos
 from hpdaemon.policy.membership import MembershipRules
 from hpdaemon.policy.restart import RestartRules
 from hpdaemon.policy.transitions import IllegalTransition, Trigger, next_phase
-from hpdaemon.protocol.cluster import Activity, Certainty, Fault, Phase, Report
+from hpdaemon.protocol.cluster import Activity, Certainty, Departure, Fault, LeaveRequest, Phase, Report
 
 CRASH = Fault("crash", (0,), "Rank 0 crashed.", 3, Certainty.ORIGINAL)
 STATE = TypeAdapter(LeadState)
@@ -91,9 +91,9 @@ def test_a_job_starts_at_once_when_full_and_after_a_last_call_when_not():
 
 
 def test_survivors_keep_their_order_and_go_before_spares():
-    job = Job([3], "acbed")
-    job.lose("c")
-    assert job.members == "abe"
+    job = Job([3], "adebc")
+    job.lose("d")
+    assert job.members == "aeb"
 
 
 def test_a_node_that_joins_and_dies_before_the_start_is_not_waited_for():
@@ -246,3 +246,62 @@ def test_a_state_is_a_copy_and_opens_with_fields_missing_or_added():
     job.fail("b")
     assert STATE.validate_json(stored) == state != job.lead.state()
     assert STATE.validate_json('{"later": 1, "generation": {"later": 1}}') == LeadState()
+
+
+SDC = Fault("sdc", (1,), "Rank 1 is corrupt.", 86, Certainty.PROVEN)
+QUARANTINED = LeaveRequest(Departure.LEAVE, 86, "b is quarantined.")
+
+
+def test_a_verdict_from_a_node_that_was_lost_is_announced_once_even_by_a_resumed_lead():
+    job = Job([2], "abc")
+    late = replace(job.reports["b"], activity=Activity.READY, fault=SDC, leave_request=QUARANTINED)
+    job.lose("b")
+    job.say(late)
+    job.wait(1)
+    job.resume("acb")
+    told = [(each["cause"], each["generation"], each["culprit_nodes"]) for each in job.incidents]
+    assert told == [("node_lost", 0, ["b"]), ("sdc", 0, ["b"])]
+    assert job.members == "ac"
+
+
+def test_a_hang_that_was_declared_first_does_not_hide_a_verdict():
+    job = Job([2], "abc")
+    running = job.reports.pop("b")
+    job.lead.declare(Fault("hang", (1,), "Rank 1 hangs.", 124, Certainty.PROVEN), 0, job.now)
+    job.settle()
+    job.say(replace(running, activity=Activity.READY, fault=SDC))
+    assert [each["cause"] for each in job.incidents] == ["sdc"]
+    assert job.members == "ac"
+
+
+def refuse(job, node):
+    job.say(Report(node, "refused", node, 1, leave_request=QUARANTINED))
+
+
+def test_a_node_that_comes_quarantined_ends_the_job_after_a_last_call_unless_another_comes():
+    job, saved = Job([2], "a"), Job([2], "a")
+    refuse(job, "b")
+    refuse(saved, "b")
+    job.lose("b")
+    saved.join("c")
+    assert (job.lead.order.phase, job.lead.order.exit_code) == (Phase.FINISH, 86)
+    assert job.lead.order.reason == "b is quarantined. Without b the job has 1 of the 2 nodes that it needs."
+    saved.wait(60)
+    assert saved.members == "ac"
+
+
+def test_a_quarantined_lead_ends_the_job_once_the_others_have_come_to_hear_it():
+    job = Job([3], "")
+    refuse(job, "a")
+    job.join("b")
+    job.wait(30)
+    assert job.lead.order.phase is Phase.WAIT
+    job.join("c")
+    assert (job.lead.order.phase, job.lead.order.exit_code) == (Phase.FINISH, 86)
+
+
+def test_a_new_lead_tells_how_ranks_failed_while_there_was_none():
+    report = replace(Job([2], "ab").reports["b"], activity=Activity.READY, fault=CRASH)
+    job = Job([2], "a")
+    job.say(report)
+    assert job.incidents[0]["summary"].endswith("led the job. Meanwhile on b: Rank 0 crashed.")

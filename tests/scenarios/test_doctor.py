@@ -9,9 +9,9 @@ import venv
 import pytest
 
 from hpdaemon import scratch, settings
-from hpdaemon.daemon import state_folder
 from hpdaemon.doctor import checks, plan
 from hpdaemon.doctor.jobs import Runner
+from hpdaemon.protocol import state_files
 from tests.brokers import Mosquitto, Subscriber
 from tests.doctor.machines import machine
 from tests.health.driver import Driver
@@ -54,7 +54,7 @@ def test_a_sound_quarantined_node_passes_and_nothing_of_the_users_is_touched(dae
     own, system = tmp_path / "state", tmp_path / "run/hpdaemon/state"
     for folder in (own, system):
         folder.mkdir(parents=True)
-        state_folder.quarantine(folder, "A bad fan.")
+        state_files.quarantine(folder, "A bad fan.")
     (log := tmp_path / "events.jsonl").write_text('{"event": "spare"}\n')
     with Mosquitto(tmp_path) as broker, Subscriber(broker.port, "#") as subscriber:
         doctor = daemons.start(
@@ -81,7 +81,7 @@ def test_a_sound_quarantined_node_passes_and_nothing_of_the_users_is_touched(dae
     assert rows["kill_restart"]["seconds"] > 0
     assert report["quarantine"] == "A bad fan."
     assert log.read_text() == '{"event": "spare"}\n'
-    assert os.listdir(own) == os.listdir(system) == [state_folder.QUARANTINE]
+    assert os.listdir(own) == os.listdir(system) == [state_files.QUARANTINE]
     assert not (tmp_path / "copies").exists()
     assert_nothing_is_left(daemons)
 
@@ -198,7 +198,7 @@ def test_a_fatal_device_fault_is_reported_and_quarantines_nothing(daemons, tmp_p
     assert "Xid 79" in rows["device_readings"]["detail"]
     assert "ended by a device fault" in rows["training"]["detail"]
     assert report["quarantine"] is None
-    assert list(tmp_path.rglob(state_folder.QUARANTINE)) == []
+    assert list(tmp_path.rglob(state_files.QUARANTINE)) == []
     assert_nothing_is_left(daemons)
 
 

@@ -55,6 +55,9 @@ class JobView(Protocol):
     def declare(self, fault: Fault, generation: int) -> None:
         """On the lead: end it for a fault that only the whole job's view shows, such as a hang."""
 
+    def restart(self) -> None:
+        """End the generation without a fault."""
+
     def end(self, outcome: Outcome) -> None: ...
 
     def tell_lead(self, topic: Topic[T], body: T) -> None:
@@ -75,7 +78,7 @@ class Watcher:
         self.settings = job.node.settings
         self.tasks: set[asyncio.Task[None]] = set()
         #: By the note's name, and whether it comes from the lead.
-        self.handlers: dict[tuple[str, bool], tuple[Topic[Any], Callable[..., None]]] = {}
+        self.handlers: dict[tuple[str, bool], tuple[Topic[Any], Callable[..., object]]] = {}
         self._failed = False
 
     async def prepare(self, place: Placement) -> None:
@@ -101,6 +104,9 @@ class Watcher:
     def on_rank_event(self, event: Event) -> None:
         """One of hpdaemon's own events, from a rank of this node. Plain finite metrics are left out."""
 
+    def on_ranks_gone(self, ranks: Ranks) -> None:
+        """The last chance to read their pages, and to fail the generation."""
+
     def on_incident(self, event: Event) -> None:
         """On the lead, as the incident is emitted."""
 
@@ -110,7 +116,7 @@ class Watcher:
         """While this node leads, take these notes of the present generation, each with its sender."""
         self.handlers[topic.name, False] = topic, handler
 
-    def from_lead(self, topic: Topic[T], handler: Callable[[T], None]) -> None:
+    def from_lead(self, topic: Topic[T], handler: Callable[[T], object]) -> None:
         self.handlers[topic.name, True] = topic, handler
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:

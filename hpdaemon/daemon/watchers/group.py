@@ -54,6 +54,11 @@ class Watchers:
             except Exception as error:
                 watcher.failed(error)
 
+    def on_ranks_gone(self, ranks: Ranks) -> None:
+        for watcher in self.all:
+            with _guarded(watcher):
+                watcher.on_ranks_gone(ranks)
+
     def on_incident(self, event: Event) -> None:
         for watcher in self.all:
             with _guarded(watcher):

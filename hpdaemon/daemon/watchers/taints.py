@@ -1,12 +1,26 @@
-"""Mark the job's saved state as suspect when corruption is found."""
+"""Mark the job's saved state as suspect when corruption is found, and never go on or succeed from such state.
 
-from dataclasses import dataclass
+A verdict may be learnt only after the job has restarted, from a node that was frozen or cut off. It comes
+over the link or through the snapshot folder, whichever works first.
+"""
+
+import asyncio
+import contextlib
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ...launch.ranks import Ranks
+from ...launch.spec import Placement
+from ...protocol.cluster import EXIT_QUARANTINED
 from ...protocol.events import Event
-from ...protocol.taints import Taint
+from ...protocol.saved_state import RestoreRecord
+from ...protocol.taints import Origin, Taint, with_inherited
+from ...ticks import tick
+from ..spec import Outcome
 from .base import JobView, Topic, Watcher
-from .snapshot_memory import SnapshotMemory, in_folder
+from .snapshot_memory import FOLDER_TIMEOUT_S, SnapshotMemory, in_folder
+
+LOOK_EVERY_S = 2.0
 
 _CHECKS = ("aic", "hccs", "model")
 
@@ -15,10 +29,12 @@ _CHECKS = ("aic", "hccs", "model")
 class Corruption:
     check: str | None
     step: int | None
+    restore_id: int | None = None  # None: the latest
 
     @classmethod
-    def of(cls, check: object, step: object) -> "Corruption":
-        return cls(str(check) if check in _CHECKS else None, step if type(step) is int else None)
+    def of(cls, check: object, step: object, restore_id: object = None) -> "Corruption":
+        step, restore_id = (number if type(number) is int else None for number in (step, restore_id))
+        return cls(str(check) if check in _CHECKS else None, step, restore_id)
 
 
 TAINT = Topic("taint", Corruption)
@@ -28,30 +44,85 @@ class Taints(Watcher):
     def __init__(self, job: JobView, snapshots: SnapshotMemory) -> None:
         super().__init__(job)
         self._snapshots = snapshots
-        self.from_lead(TAINT, lambda found: self._taint(found, durably=False))
+        self._recorded: set[Taint] = set()  # by this daemon, even if no folder has taken them
+        self._restore_before: RestoreRecord | None = None
+        self._looking: asyncio.Future[list[Taint]] | None = None
+        self.from_lead(TAINT, lambda found: self.record(found, durably=False))
 
-    def on_rank_event(self, event: Event) -> None:
-        if event["event"] == "stress_round" and event.get("verdict") == "sdc" and event.get("fatal"):
-            self._taint(Corruption.of(event.get("check"), event.get("step")))
+    def record(self, found: Corruption, *, durably: bool = True) -> int | None:
+        """Returns the number of the restore that it was found in, if the job uses `State`."""
+        if (restore := self._snapshots.restore) is None:
+            return None
+        taint = Taint(found.restore_id or restore.restore_id, found.step or 0, found.check or "any")
+        if durably and restore.folder is not None:
+            self.spawn(self._record_durably(taint, Path(restore.folder)))
+        self._record_in_memory(taint)
+        return taint.restore_id
 
     def on_incident(self, event: Event) -> None:
         if event.get("cause") == "sdc":
-            self._taint(found := Corruption.of(event["evidence"].get("check"), event.get("step")))
+            evidence = event["evidence"]
+            found = Corruption.of(evidence.get("check"), event.get("step"), evidence.get("restore_id"))
+            self.record(found)
             self.job.tell_nodes(TAINT, found)
 
-    def _taint(self, found: Corruption, *, durably: bool = True) -> None:
+    async def prepare(self, place: Placement) -> None:
+        self._restore_before = self._snapshots.restore
+
+    async def during(self, ranks: Ranks) -> None:
+        """A job on one node learns every verdict before its next generation."""
+        while self.job.lead is not None and self.job.spec.rendezvous.backend != "alone":
+            await tick(LOOK_EVERY_S)
+            if self._snapshots.restore == self._restore_before:  # these ranks have not restored yet
+                continue
+            if (taint := await self._condemning()) is not None and taint.inherited and not ranks.stopping:
+                self._record_in_memory(taint)
+                summary = f"{_learnt_late(taint)} Restarting to roll back."
+                self.job.emit("restart_asked", "warning", summary=summary)
+                self.job.restart()
+                return
+
+    async def finish(self, outcome: Outcome) -> Outcome:
+        report, alone = self.job.report, self.job.spec.rendezvous.backend == "alone"
+        ran_to_the_end = report.succeeded and report.ran == report.record.generation
+        if outcome.exit_code or alone or not ran_to_the_end or (taint := await self._condemning()) is None:
+            return outcome
+        reason = f"{_learnt_late(taint)} Its result is suspect. Run it again, and it rolls back."
+        return replace(outcome, exit_code=EXIT_QUARANTINED, reason=reason)
+
+    async def _condemning(self) -> Taint | None:
+        """What makes the state of this node's latest ranks suspect."""
         if (restore := self._snapshots.restore) is None:
-            return
-        taint = Taint(restore.restore_id, found.step or 0, found.check or "any")
-        if durably and restore.folder is not None:
-            self.spawn(self._record(taint, Path(restore.folder)))
+            return None
+        origins = Origin.all_in(self._snapshots.memory) if self._recorded else []
+        taints = with_inherited(self._recorded, origins)
+        if restore.folder is not None:
+            if self._looking is None or self._looking.done():  # a folder that hangs takes one thread only
+                look = asyncio.to_thread(_taints_in, Path(restore.folder), set(self._recorded))
+                self._looking = asyncio.ensure_future(look)
+            if (await asyncio.wait([self._looking], timeout=FOLDER_TIMEOUT_S))[0]:
+                taints += self._looking.result()
+        return max((taint for taint in taints if taint.restore_id == restore.restore_id), default=None)
+
+    def _record_in_memory(self, taint: Taint) -> None:
+        self._recorded.add(taint)
         try:
             taint.record(self._snapshots.memory)
         except OSError:  # what cannot be marked must not be restored
             self.spawn(self._snapshots.discard())
 
-    async def _record(self, taint: Taint, folder: Path) -> None:
+    async def _record_durably(self, taint: Taint, folder: Path) -> None:
         if (error := await in_folder(lambda: taint.record(folder))) is not None:
-            self.job.emit(
-                "state_not_copied", summary=taint.message(folder, error.strerror or "it does not answer")
-            )
+            summary = taint.message(folder, error.strerror or "it does not answer")
+            self.job.emit("state_not_copied", summary=summary)
+
+
+def _taints_in(folder: Path, recorded: set[Taint]) -> list[Taint]:
+    with contextlib.suppress(OSError):
+        taints = [*recorded, *Taint.all_in(folder)]
+        return with_inherited(taints, Origin.all_in(folder)) if recorded else taints
+    return []
+
+
+def _learnt_late(taint: Taint) -> str:
+    return f"Corruption was found at step {taint.step}, and the job learnt of it only after it had gone on."

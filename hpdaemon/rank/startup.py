@@ -1,5 +1,6 @@
 """What the daemon sets up in every Python rank before the script's first line."""
 
+import atexit
 import json
 import os
 import sys
@@ -11,7 +12,7 @@ from ..protocol import progress
 from ..protocol import rank as shared
 from ..runtime.imports import when_imported
 from ..stress import supervised
-from . import reload, script
+from . import gloo_exit, reload, script
 from .crash_writer import CrashWriter
 from .monitor import MonitorThread
 from .waits import Waits
@@ -20,6 +21,7 @@ from .waits import Waits
 def install() -> Callable[[BaseException | None], None]:
     """Returns what to call when the script ends."""
     setup = json.loads(os.environ[shared.SETUP_VARIABLE])
+    atexit.register(gloo_exit.wait_until_idle)  # early, so that it runs after the script's own
     process = runtime.current()
     process.count_steps(setup["metrics_interval"])
     when_imported("torch", _hold_connections)

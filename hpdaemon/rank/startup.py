@@ -10,6 +10,7 @@ from .. import runtime
 from ..compat import Unavailable, store
 from ..protocol import progress
 from ..protocol import rank as shared
+from ..runtime import instances
 from ..runtime.imports import when_imported
 from ..stress import supervised
 from . import gloo_exit, reload, script
@@ -23,6 +24,7 @@ def install() -> Callable[[BaseException | None], None]:
     setup = json.loads(os.environ[shared.SETUP_VARIABLE])
     atexit.register(gloo_exit.wait_until_idle)  # early, so that it runs after the script's own
     process = runtime.current()
+    instances.mark_start()
     process.count_steps(setup["metrics_interval"])
     when_imported("torch", _hold_connections)
     page_path = os.environ[shared.PAGE_VARIABLE]

@@ -5,7 +5,6 @@ layout decides the order of summation, so a resumed job's first step would diffe
 therefore records that order, and a restore runs one backward pass of zeros in it.
 """
 
-import gc
 import hashlib
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .. import runtime
 from ..compat import Unavailable, ddp
+from ..runtime.instances import instances_of
 
 #: By a model's signature: its parameters' numbers, bucket after bucket.
 Orders = dict[str, list[int]]
@@ -44,13 +44,11 @@ class Buckets:
         """Call it on every rank before the state is loaded, since hooks may act on the zeros."""
         if not orders or not _several_ranks():
             return
-        self._unsettled = _wrappers()
-        if not self._unsettled:
-            _not_exact("the model is not yet wrapped in DistributedDataParallel")
-            self._unsettled = None
-        for wrapper in self._unsettled or ():
+        wrappers, missing = _wrappers(), set(orders)
+        for wrapper in wrappers:
             try:
-                order = orders.get(_reduced(wrapper))
+                missing.discard(signature := _reduced(wrapper))
+                order = orders.get(signature)
                 if order is None or ddp.has_rebuilt_buckets(wrapper):
                     continue
                 if wrapper.static_graph:
@@ -58,7 +56,11 @@ class Buckets:
                 else:
                     ddp.set_bucket_order(wrapper, order)
             except Unavailable as error:
+                missing.clear()
                 _not_exact(str(error))
+        if missing:
+            _not_exact("a model is not yet wrapped in DistributedDataParallel as it was in the saved run")
+        self._unsettled = None if missing else wrappers
 
 
 def _several_ranks() -> bool:
@@ -71,10 +73,8 @@ def _wrappers() -> list[Any]:
         return []
     found = [
         each
-        for each in gc.get_objects()
-        if issubclass(type(each), DistributedDataParallel)
-        and hasattr(each, "reducer")
-        and (each.static_graph or not each.find_unused_parameters)
+        for each in instances_of(DistributedDataParallel)
+        if hasattr(each, "reducer") and (each.static_graph or not each.find_unused_parameters)
     ]
     return sorted(found, key=lambda wrapper: _signature(list(wrapper.parameters())))
 

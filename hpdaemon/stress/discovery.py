@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import runtime
 from ..compat.replicas import group_and_ignored, on_construction
+from ..runtime.instances import instances_of
 from .features import needed_for
 from .verdict import CannotJudge
 
@@ -105,10 +106,8 @@ def watching(on_new_model: Callable[[], None], *, search: bool, late: bool) -> I
 def _search(wrapper: type) -> None:
     before = set(known())
     gc.collect()  # or a discarded model would be found on some ranks only
-    for candidate in gc.get_objects():
-        # `isinstance` asks for `__class__`, which wakes lazy proxies.
-        if issubclass(type(candidate), wrapper):
-            _note(candidate)
+    for candidate in instances_of(wrapper):
+        _note(candidate)
     found = [entry for model, entry in known().items() if model not in before]
     layouts = Counter(entry.key.partition("-")[0] for entry in found)
     for entry in found:

@@ -3,13 +3,14 @@
 import re
 import signal
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 
 from ..errors import exit_status
 from ..protocol.cluster import Certainty, Fault
 from ..protocol.events import shorten
 from .membership import spans
+from .script_faults import signature
 
 # The kernel closes a killed process's sockets before it reports the death, so its peers seem to fail first.
 SIGKILL_LAG_S = 0.25
@@ -84,10 +85,27 @@ def first_fault(endings: Iterable[RankExit], *, oom_killed: bool = False) -> Fau
         return None
     ending, level = min(failed, key=lambda pair: (pair[1] is Certainty.SECONDARY, _failed_at(pair[0])))
     if level is not Certainty.SECONDARY:
-        return _describe(ending, level, oom_killed)
+        return _with_signature(_describe(ending, level, oom_killed), ending, endings)
     secondary = _describe(ending, level, oom_killed=False)
     early = [other for other in endings if not other.code and not other.own_code and other.at < ending.at]
     return left_early([min(early, key=_failed_at).rank], secondary) if early else secondary
+
+
+def _with_signature(fault: Fault, first: RankExit, endings: Sequence[RankExit]) -> Fault:
+    """And with the number of ranks that failed alike, unless one succeeded or failed in another way."""
+    wanted, alike = signature(first.code, first.own_code, first.errors), 0
+    for ending in endings:
+        level = certainty(ending)
+        same = signature(ending.code, ending.own_code, ending.errors) == wanted
+        if level in (Certainty.ORIGINAL, Certainty.EXIT_CODE_ONLY):
+            if not same:
+                return fault
+            alike += 1
+        elif ending.code == 0 and ending.signalled_at is None:
+            return fault
+        elif level is None and same and ending.errors:  # it raised as we stopped it
+            alike += 1
+    return replace(fault, signature=wanted, alike=alike) if wanted else fault
 
 
 def left_early(ranks: Sequence[int], secondary: Fault) -> Fault:

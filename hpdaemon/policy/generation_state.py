@@ -5,13 +5,20 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ..protocol.cluster import Activity, Assignment, Certainty, Fault, Order, Phase, Report
-from . import incident
+from . import incident, script_faults
 from .membership import assign_ranks
 from .transitions import Trigger
 
 # A rank that fails in `finally: destroy_process_group()` lets its peers fail first. Signalling it at once
 # would lose its traceback, so a fault that only follows from another waits this long for the original.
 SETTLE_S = 2.0
+
+
+def settle_s(fault: Fault, *, stepped: bool) -> float:
+    """How long the other ranks go on after this fault, since how they end may change the blame."""
+    if fault.certainty >= Certainty.CIRCUMSTANTIAL:
+        return SETTLE_S
+    return script_faults.alike_wait_s(fault, stepped=stepped)
 
 
 class Summary(NamedTuple):
@@ -65,9 +72,10 @@ class GenerationState:
         if report.fault:
             self.failed.setdefault(node)
             secondary = report.fault.certainty >= Certainty.CIRCUMSTANTIAL
-            if not secondary or self.lost or reaped or report.leave_request:
+            wait_s = settle_s(report.fault, stepped=report.stepped)
+            if not wait_s or self.lost or (secondary and reaped) or report.leave_request:
                 return Trigger.FAULT
-            self.stop_at = self.stop_at or now + SETTLE_S
+            self.stop_at = self.stop_at or now + wait_s
         elif report.leave_request or report.restart_asked:
             return Trigger.REQUEST
         elif reaped and not report.succeeded:
@@ -119,6 +127,12 @@ class GenerationState:
         fault = incident.root_cause(
             failed, self.succeeded(), self.assignments, self.lost, self.names, suspected
         )
+        if fault and not self.lost and not self.succeeded():
+            faults = [report.fault for report in failed if report.fault]
+            world_size = sum(assignment.ranks for assignment in self.assignments.values())
+            fault = script_faults.attribute(
+                fault, faults, len(self.assignments), world_size, stepped=self.summary().stepped
+            )
         requested = someone_leaves or any(report.restart_asked for report in self.last_reports.values())
         return None if fault and requested and fault.certainty > Certainty.ORIGINAL else fault
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ..protocol.cluster import Assignment, Fault, Report
+from .script_faults import is_script_fault
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class NodeHistory:
 
     def blame(self, nodes: Mapping[str, Assignment], fault: Fault, quarantine_after: int) -> list[str]:
         """Count the fault against these nodes. Returns those that it puts in quarantine."""
+        if is_script_fault(fault):
+            return []
         leaving = []
         for node, assignment in nodes.items():
             if fault.cause != "node_lost":

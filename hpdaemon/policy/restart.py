@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from ..protocol.cluster import EXIT_QUARANTINED, Fault, JobRecord
+from .script_faults import is_load_error, is_script_fault
 
 # Where steps cannot be counted, a generation that lived this long is taken to have made some.
 PRESUMED_PROGRESS_S = 60.0
@@ -25,24 +26,38 @@ class Decision:
 
 
 def after_fault(
-    rules: RestartRules, record: JobRecord, fault: Fault, *, stepped: bool, healthy_s: float
+    rules: RestartRules,
+    record: JobRecord,
+    fault: Fault,
+    *,
+    stepped: bool,
+    healthy_s: float,
+    quarantined: bool = False,
 ) -> Decision:
+    """`quarantined`: the culprit's node is left out from now on."""
     used = 0 if stepped and 0 < rules.refill_s <= healthy_s else record.restarts_used
-    record = replace(
-        record, restarts_used=used, failures_before_step=0 if stepped else record.failures_before_step + 1
-    )
+    failures = 0 if stepped else record.failures_before_step + 1
+    # A job that has made steps has shown that its script loads, so its file server may be at fault.
+    never_stepped = failures > max(record.generation, 0)
+    load_error = fault.signature if never_stepped and is_load_error(fault) and not quarantined else ""
+    repeated = load_error and load_error == record.load_error
+    record = replace(record, restarts_used=used, failures_before_step=failures, load_error=load_error)
     if fault.cause in ("node_lost", "sdc", "device"):
         because = "Restarting; a node's fault does not count against --max-restarts"
-    elif fault.culprits and fault.exit_code in rules.no_retry_codes:
+    elif (fault.culprits or is_script_fault(fault)) and fault.exit_code in rules.no_retry_codes:
         return Decision(
             record, None, f"Exit code {fault.exit_code} is in HPD_NO_RETRY_CODES, so the job ends."
+        )
+    elif repeated:
+        return Decision(
+            record, None, "The same syntax or import error came twice before any step, so the job ends."
         )
     elif used >= rules.max_restarts:
         return Decision(record, None, f"No restarts are left (--max-restarts {rules.max_restarts}).")
     else:
         record = replace(record, restarts_used=used + 1)
         because = f"Restart {used + 1} of {rules.max_restarts}"
-    if stepped or not rules.backoff_s:
+    if stepped or load_error or not rules.backoff_s:
         return Decision(record, 0.0, f"{because}.")
     delay = min(rules.backoff_s * 2 ** min(record.failures_before_step - 1, 32), rules.backoff_max_s)
     return Decision(record, delay, f"{because}, in {delay:g} s as this generation completed no step.")

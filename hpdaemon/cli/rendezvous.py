@@ -23,8 +23,14 @@ _TIMEOUTS = {
     "last_call_timeout": "last_call_s",
     "read_timeout": "node_timeout_s",
 }
+# torch takes a node for dead after the product of these two. The values are its defaults.
+_KEEP_ALIVE = {"keep_alive_interval": 5.0, "keep_alive_max_attempt": 3.0}
 _FILES = {"ca_cert": "ca_cert", "cacert": "ca_cert", "ssl_cert": "ssl_cert", "cert": "ssl_cert"}
 _FILES |= {"ssl_cert_key": "ssl_cert_key", "key": "ssl_cert_key"}
+_BACKEND_KEYS = {"static": [], "c10d": ["is_host"], "etcd": [*_FILES, "protocol", "etcd_prefix"]}
+_WITHOUT_EFFECT = ("close_timeout", "heartbeat_timeout", "store_type", "use_libuv", "rank")
+_KEYS = (*_TIMEOUTS, *_KEEP_ALIVE, *_BACKEND_KEYS["c10d"], *_BACKEND_KEYS["etcd"], *_WITHOUT_EFFECT)
+_TRUE, _FALSE = ("1", "true", "t", "yes", "y"), ("0", "false", "f", "no", "n")
 
 
 def integer(given: Given, least: int, most: int = 2**31) -> int:
@@ -62,15 +68,21 @@ def rendezvous(flags: Mapping[str, Given], settings: Settings) -> Rendezvous:
             raise UsageError(f"--standalone runs on one node, but --nnodes asks for {low}. Leave one out.")
         return Rendezvous(id="", local_addr=local_addr)
     port = integer(flags["master-port"], 0, 65535) if "master-port" in flags else None
-    node_rank = (
-        integer(flags["node-rank"], 0, high - 1) if "node-rank" in flags and backend == "static" else None
-    )
+    last_rank = high - 1 if backend == "static" else 2**31  # elsewhere, spares have node ranks too
+    node_rank = integer(flags["node-rank"], 0, last_rank) if "node-rank" in flags else None
     job_id = flags["rdzv-id"].text if "rdzv-id" in flags else "none"
-    nodes = Rendezvous("alone", job_id, low, high, local_addr=local_addr, port=port, **_conf(flags, backend))
+    conf = _conf_values(flags.get("rdzv-conf"))
+    nodes = Rendezvous("alone", job_id, low, high, local_addr=local_addr, port=port, **_conf(conf, backend))
     endpoint = flags.get("rdzv-endpoint")
+    if backend == "c10d" and "store_type" in conf and conf["store_type"].text.lower() == "file":
+        if high > 1:
+            raise conf["store_type"].refuse(
+                "is not supported. Leave it out, and give the endpoint as HOST:PORT"
+            )
+        endpoint = None  # it names a file, which one node does not need
 
     if backend == "etcd":
-        return _on_etcd(nodes, endpoint, settings)
+        return _on_etcd(replace(nodes, node_rank=node_rank), endpoint, settings)
     if backend == "c10d":
         address = _address(endpoint, _DEFAULT_PORTS["c10d"]) if endpoint else Address("localhost", 29400)
     elif endpoint:
@@ -92,7 +104,7 @@ def rendezvous(flags: Mapping[str, Given], settings: Settings) -> Rendezvous:
     if address.port == 0:
         raise UsageError("Port 0 cannot be found by the other nodes. Give the lead a fixed port.")
     if backend == "c10d":
-        return replace(nodes, backend="c10d", endpoints=(address,))
+        return replace(nodes, backend="c10d", endpoints=(address,), node_rank=node_rank)
     if low != high:
         raise flags["nnodes"].refuse("is a range, which needs --rdzv-backend c10d or etcd")
     return replace(nodes, backend="static", endpoints=(address,), node_rank=node_rank or 0)
@@ -125,33 +137,52 @@ def _nodes(given: Given | None) -> tuple[int, int]:
     return int(parts[0]), int(parts[-1])
 
 
-def _conf(flags: Mapping[str, Given], backend: str) -> dict[str, Any]:
-    conf: dict[str, Any] = {}
-    known = [*_TIMEOUTS, *(["is_host"] if backend == "c10d" else [])]
-    known += [*_FILES, "protocol", "etcd_prefix"] if backend == "etcd" else []
-    for pair in filter(str.strip, flags["rdzv-conf"].text.split(",") if "rdzv-conf" in flags else ()):
+def _conf_values(flag: Given | None) -> dict[str, Given]:
+    """By key. As in torchrun, every backend accepts the keys of the others."""
+    if flag is None:
+        return {}
+    values = {}
+    for pair in filter(str.strip, flag.text.split(",")):
         key, _, text = (part.strip() for part in pair.partition("="))
-        if key not in known:
-            hint = did_you_mean(key, known) or f" With {backend} it takes {', '.join(known)}."
-            raise UsageError(f"{flags['rdzv-conf'].source} {key} is not supported.{hint}")
-        given = Given(text, f"{flags['rdzv-conf'].source} {key}")
-        if key in _TIMEOUTS:
+        if key not in _KEYS:
+            hint = did_you_mean(key, _KEYS) or f" It takes {', '.join(_KEYS)}."
+            raise UsageError(f"{flag.source} {key} is not supported.{hint}")
+        values[key] = Given(text, f"{flag.source} {key}")
+    return values
+
+
+def _conf(values: Mapping[str, Given], backend: str) -> dict[str, Any]:
+    """The fields of `Rendezvous` that they set."""
+    conf: dict[str, Any] = {}
+    keep_alive, ignored = {}, []
+    for key, given in values.items():
+        word = given.text.lower()
+        if key == "timeout" and "join_timeout" in values:
+            ignored.append(key)
+        elif key in _TIMEOUTS:
             conf[_TIMEOUTS[key]] = seconds(given)
+        elif key in _KEEP_ALIVE:
+            keep_alive[key] = seconds(given) if key == "keep_alive_interval" else integer(given, 1)
+        elif key not in _BACKEND_KEYS[backend]:
+            ignored.append(key)
         elif key in _FILES:
-            if not os.access(text, os.R_OK):
+            if not os.access(given.text, os.R_OK):
                 raise given.refuse("cannot be read")
-            conf[_FILES[key]] = text
+            conf[_FILES[key]] = given.text
         elif key == "is_host":
-            if text.lower() not in ("1", "true", "yes", "0", "false", "no"):
+            if word not in _TRUE + _FALSE:
                 raise given.refuse("should be true or false")
-            conf[key] = text.lower() in ("1", "true", "yes")
+            conf[key] = word in _TRUE
         elif key == "protocol":
-            if text not in ("http", "https"):
+            if word not in ("http", "https"):
                 raise given.refuse("should be http or https")
-            conf["tls"] = text == "https"
+            conf["tls"] = word == "https"
         else:
-            conf[key] = text
-    return conf
+            conf[key] = given.text
+    if keep_alive:
+        dead_after_s = math.prod((_KEEP_ALIVE | keep_alive).values())
+        conf["node_timeout_s"] = max(dead_after_s, conf.get("node_timeout_s", 0.0))
+    return conf | {"ignored_keys": tuple(ignored)}
 
 
 def membership_rules(nodes: Rendezvous, settings: Settings, *, wait_for_ever: bool) -> MembershipRules:
@@ -168,4 +199,19 @@ def membership_rules(nodes: Rendezvous, settings: Settings, *, wait_for_ever: bo
         outlives_lead=nodes.backend == "etcd",
         last_call_s=nodes.last_call_s,
         join_timeout_s=nodes.join_timeout_s or join_timeout_s,
+        waiting_hint=_loopback_hint(nodes),
+    )
+
+
+def _loopback_hint(nodes: Rendezvous) -> str:
+    if nodes.backend == "alone":
+        return ""
+    host, flag = nodes.endpoints[0].host, "--master-addr" if nodes.backend == "static" else "--rdzv-endpoint"
+    if nodes.backend == "etcd":  # the lead listens at its address on the route to etcd
+        host, flag = nodes.local_addr or ("127.0.0.1" if host == "localhost" else host), "--local-addr"
+    if not ports.is_loopback(host):
+        return ""
+    return (
+        f" {host} is a loopback address, so only nodes on the lead's machine can join. "
+        f"For others, give {flag} a host name or another address."
     )

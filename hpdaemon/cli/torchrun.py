@@ -25,7 +25,7 @@ FLAGS = (
     Flag("nproc-per-node", "N|auto|cpu|gpu|xpu", "ranks on this node (1)"),
     Flag("max-restarts", "N", "restarts after failures, for the whole job (0)"),
     Flag("standalone", None, "one node and a free port, whatever the rendezvous flags say"),
-    Flag("node-rank", "I", "this node's place in a static job (0)"),
+    Flag("node-rank", "I", "this node's place in the job (static: 0; else by name)"),
     Flag("master-addr", "HOST", "the node of rank 0 in a static job (127.0.0.1)"),
     Flag("master-port", "PORT", "the lead's port; on one node, the store's (29500; on one node, any)"),
     Flag("local-addr", "HOST", "the address at which other nodes reach this one"),

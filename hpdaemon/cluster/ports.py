@@ -58,14 +58,19 @@ def is_local(host: str) -> bool:
     return False
 
 
-def listen(host: str, port: int) -> socket.socket:
-    """On loopback if that is what the job was given. A name may mean another address to the other nodes."""
+def is_loopback(host: str) -> bool:
+    """Whether it is a numeric loopback address. A name never is."""
     try:
-        address = ipaddress.ip_address("127.0.0.1" if host == "localhost" else host)
+        return ipaddress.ip_address(host).is_loopback
     except ValueError:
-        address = None
-    if address is not None and address.is_loopback:
-        listener = _bound(socket.AF_INET6 if address.version == 6 else socket.AF_INET, str(address), port)
+        return False
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """On every address, unless given a numeric loopback one. The other nodes may know this one by another
+    address than a name has here: `localhost`, or a host name that Debian maps to 127.0.1.1."""
+    if is_loopback(host):
+        listener = _bound(socket.AF_INET6 if ":" in host else socket.AF_INET, host, port)
     else:
         listener = _bound_everywhere(port)
     try:

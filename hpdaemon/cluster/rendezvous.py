@@ -25,3 +25,9 @@ class Rendezvous:
     ca_cert: str | None = None
     ssl_cert: str | None = None
     ssl_cert_key: str | None = None
+    ignored_keys: tuple[str, ...] = ()  # of --rdzv-conf
+
+    @property
+    def yield_lead_s(self) -> float:
+        """How long this node leaves the lead of a new job, and with it rank 0, to --node-rank 0."""
+        return self.last_call_s if self.node_rank else 0.0

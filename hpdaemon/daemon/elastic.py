@@ -88,6 +88,8 @@ class _Elastic:
                         continue
                 elif roster.members and self._me not in roster.members:
                     self._follower.say_waiting(f"Waiting for a lead.{self._how_to_force}")
+                elif fresh and not roster.members and job.spec.rendezvous.node_rank:
+                    self._follower.say_waiting("Waiting for node rank 0 to lead.")
             await asyncio.wait([job.outcome], timeout=self._follower.pause_s)
         await job.idle.wait()
         with contextlib.suppress(TimeoutError):
@@ -112,6 +114,8 @@ class _Elastic:
     def _may_claim(self, roster: Roster, leadless_s: float) -> bool:
         timeout_s = self._job.spec.membership.node_timeout_s
         delay = takeover_delay(roster, self._me, deposed=self._deposed, node_timeout_s=timeout_s)
+        if not roster.members:
+            delay = self._job.spec.rendezvous.yield_lead_s
         free = self._job.idle.is_set() and self._job.report.leave_request is None
         return delay is not None and free and leadless_s >= delay
 

@@ -1,9 +1,9 @@
 """Find the job's lead, or become it, where the flags say who that is."""
 
 import asyncio
+import time
 
 from ..cluster import ports
-from ..cluster.rendezvous import Rendezvous
 from ..errors import UsageError
 from .follower import Follower, join_message
 from .job import Job
@@ -14,12 +14,23 @@ from .lead_runner import LeadRunner, held_listener
 async def find_lead(job: Job) -> None:
     rendezvous = job.spec.rendezvous
     (address,) = rendezvous.endpoints
+    follower, began = Follower(job), time.monotonic()
     listener, taken = held_listener(job), None
-    if listener is None and LINK not in job.node.keeper.held and await _should_lead(rendezvous):
-        try:
-            listener = ports.listen(*address)
-        except OSError as error:
-            taken = f"This node should lead, but cannot listen on port {address.port}: {error.strerror}."
+    may_lead = LINK not in job.node.keeper.held
+    while listener is None and not job.outcome.done():
+        if may_lead and await _should_lead(job, time.monotonic() - began):
+            try:
+                listener = ports.listen(*address)
+                break
+            except OSError as error:
+                taken = f"This node should lead, but cannot listen on port {address.port}: {error.strerror}."
+        # Another daemon on this machine may hold the port, and then it leads or says why we are one too many.
+        await follower.follow(address, hint="" if follower.joined else job.spec.membership.waiting_hint)
+        if taken and not follower.joined and (rendezvous.backend == "static" or rendezvous.is_host):
+            raise UsageError(f"{taken} Choose another with --master-port or --rdzv-endpoint.")
+        # The endpoint's name may yet resolve to this machine. A node that has had a lead never replaces it.
+        may_lead = not (follower.joined or taken)
+        await asyncio.wait([job.outcome], timeout=follower.pause_s)
     if listener is not None:
         leading = LeadRunner(job, rendezvous.local_addr or address.host)
         try:
@@ -27,19 +38,16 @@ async def find_lead(job: Job) -> None:
             await asyncio.wait([job.outcome])
         finally:
             await leading.close()
-        return
-    # Another daemon on this machine may hold the port, and then it leads or says why we are one too many.
-    follower = Follower(job)
-    while not job.outcome.done():
-        await follower.follow(address)
-        if taken and not follower.joined and (rendezvous.backend == "static" or rendezvous.is_host):
-            raise UsageError(f"{taken} Choose another with --master-port or --rdzv-endpoint.")
-        await asyncio.wait([job.outcome], timeout=follower.pause_s)
 
 
-async def _should_lead(rendezvous: Rendezvous) -> bool:
+async def _should_lead(job: Job, waited_s: float) -> bool:
+    rendezvous = job.spec.rendezvous
     if rendezvous.backend == "static":
         return rendezvous.node_rank == 0
     if rendezvous.is_host is not None:
         return rendezvous.is_host
-    return await asyncio.to_thread(ports.is_local, rendezvous.endpoints[0].host)
+    if waited_s < rendezvous.yield_lead_s:  # node rank 0 may be on this machine too
+        return False
+    looking = asyncio.ensure_future(asyncio.to_thread(ports.is_local, rendezvous.endpoints[0].host))
+    await job.until_end(looking)
+    return not job.outcome.done() and looking.result()

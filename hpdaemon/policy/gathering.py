@@ -96,8 +96,10 @@ def missing(rules: MembershipRules, reports: Mapping[str, Report], names: Mappin
     """For whom the job waits. `names` are those of its last members."""
     given = {report.given_position for report in reports.values()}
     needed = rules.sizes[0]
-    if None not in given and (absent := set(range(needed)) - given):
-        return f"Waiting for node rank {spans(absent)} of {needed} nodes."
+    hint = "" if names else rules.waiting_hint
+    numbered = len(rules.sizes) == 1 and None not in given and len(given) == len(reports)
+    if numbered and (absent := set(range(needed)) - given):
+        return f"Waiting for node rank {spans(absent)} of {needed} nodes.{hint}"
     gone = sorted(name for node, name in names.items() if node not in reports)
     text = f"{len(reports)} nodes are here; the job needs {needed} and takes {rules.sizes[-1]}."
-    return f"{text} Waiting for {', '.join(gone[:8]) or 'more'}."
+    return f"{text} Waiting for {', '.join(gone[:8]) or 'more'}.{hint}"

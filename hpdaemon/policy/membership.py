@@ -1,8 +1,10 @@
 """Which nodes make up the next generation."""
 
+import re
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
+from math import inf
 
 from ..protocol.cluster import Assignment, Order, Phase, Report, Roster
 
@@ -15,6 +17,7 @@ class MembershipRules:
     join_timeout_s: float = 600.0  # how long to wait when there are not
     node_timeout_s: float = 15.0
     quarantine_after: int = 0  # incidents blamed on a node; 0 is never
+    waiting_hint: str = ""  # why nodes may be unable to join; it ends the messages of the first wait
 
     def size_for(self, nodes: int) -> int:
         """The largest size that so many nodes can fill, or 0."""
@@ -22,16 +25,55 @@ class MembershipRules:
         return self.sizes[index - 1] if index else 0
 
 
-def rank_order(lead: str, candidates: Iterable[Report], generation: int) -> list[Report]:
-    """The lead; then given node ranks; then survivors in their old order; then spares by arrival."""
+def rank_order(
+    lead: str, candidates: Iterable[Report], generation: int, size: int | None = None
+) -> list[Report]:
+    """The members of the generation after this one. Survivors are chosen before spares.
 
-    def sort_key(report: Report) -> tuple[bool, bool, int]:
-        position = report.given_position
-        if position is None and report.ran == generation:
-            position = report.position
-        return report.node != lead, position is None, position or 0
+    The lead is first, since scripts expect rank 0 at MASTER_ADDR. The others follow by --node-rank, and else
+    by name. But names do not move a survivor, whose snapshots in memory are those of its ranks.
+    """
 
-    return sorted(candidates, key=sort_key)
+    def old_position(report: Report) -> float:
+        return report.position if report.ran == generation and report.position is not None else inf
+
+    wanted = sorted(candidates, key=lambda report: (report.node != lead, _wanted_order(report)))
+    members = sorted(wanted, key=lambda report: (report.node != lead, old_position(report)))[:size]
+    chosen = {member.node for member in members}
+    wanted = [report for report in wanted if report.node in chosen]
+    if all(old_position(report) in (position, inf) for position, report in enumerate(wanted)):
+        return wanted
+    return sorted(members, key=lambda report: (report.node != lead, _given_position(report)))
+
+
+def _given_position(report: Report) -> float:
+    return inf if report.given_position is None else report.given_position
+
+
+def _wanted_order(report: Report) -> tuple[float, list[str | int], str]:
+    """Numbers within a name count as numbers, so gpu2 is before gpu10."""
+    parts = re.split(r"(\d+)", report.name)
+    return _given_position(report), [int(part) if part.isdecimal() else part for part in parts], report.node
+
+
+def order_warning(members: Sequence[Report], before: Collection[str]) -> str | None:
+    """Why these members are not in the order that was asked for. `before` are the last generation's."""
+    if [member.node for member in members] == list(before):
+        return None
+    lead, first = members[0], min(members, key=_wanted_order)
+    moved = [
+        f"{member.name} has node rank {position}, not {member.given_position}"
+        for position, member in enumerate(members)
+        if member.given_position not in (None, position)
+    ]
+    why = f"{lead.name} leads the job, and the lead holds rank 0."
+    if moved:
+        if not lead.given_position:
+            why = f"The {len(members)} nodes' values do not run from 0 to {len(members) - 1}."
+        return f"--node-rank cannot be honoured: {'; '.join(moved[:4] + ['...'] * (len(moved) > 4))}. {why}"
+    if before or first.name == lead.name or any(member.given_position is not None for member in members):
+        return None
+    return f"{first.name} is first by name, but {why} The other nodes follow by name."
 
 
 def assign_ranks(members: Iterable[Report]) -> dict[str, Assignment]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from ..protocol.cluster import EXIT_QUARANTINED, Fault, JobRecord
-from .script_faults import is_load_error, is_script_fault
+from .script_faults import is_load_error, is_refused_state, is_script_fault
 
 # Where steps cannot be counted, a generation that lived this long is taken to have made some.
 PRESUMED_PROGRESS_S = 60.0
@@ -48,6 +48,8 @@ def after_fault(
         return Decision(
             record, None, f"Exit code {fault.exit_code} is in HPD_NO_RETRY_CODES, so the job ends."
         )
+    elif is_refused_state(fault):
+        return Decision(record, None, "The saved state was refused, and a restart would not change that.")
     elif repeated:
         return Decision(
             record, None, "The same syntax or import error came twice before any step, so the job ends."

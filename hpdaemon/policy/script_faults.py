@@ -59,6 +59,12 @@ def is_load_error(fault: Fault) -> bool:
     return _kind(fault) in _LOAD_ERRORS
 
 
+def is_refused_state(fault: Fault) -> bool:
+    """Whether `State.restore` refused the saved state, even if the script has wrapped that error."""
+    text = f"{fault.evidence.get('error', '')}\n{fault.evidence.get('traceback', '')}"
+    return re.search(r"^([\w.]+\.)?RefusedStateError: ", text, re.MULTILINE) is not None
+
+
 def is_script_fault(fault: Fault) -> bool:
     """Whether `attribute` has cleared the nodes of it."""
     return bool(fault.evidence.get("script_fault"))
@@ -77,13 +83,15 @@ def attribute(first: Fault, faults: Sequence[Fault], nodes: int, world_size: int
     `faults` has one for each node that failed. A rank that we stopped, or that lost its peers, might have
     failed alike a moment later, so most ranks are enough if none failed in another way.
     """
+    cleared = replace(first, evidence=first.evidence | {"script_fault": True})
+    if is_refused_state(first):
+        return replace(cleared, culprits=())
     own = [fault for fault in faults if fault.certainty is not Certainty.SECONDARY]
     if not first.signature or any(fault.signature != first.signature for fault in own):
         return first
     if nodes == 1 and _NODE_TROUBLE.search(first.evidence.get("error", "")):
         return first
     kind, count = _kind(first), sum(fault.alike for fault in own)
-    cleared = replace(first, evidence={**first.evidence, "script_fault": True})
     most = 2 * count > world_size and 2 * len(own) > nodes
     if kind == _UNEXPLAINED:
         return cleared if most and count > 1 and not stepped else first

@@ -147,3 +147,11 @@ def test_a_no_retry_code_holds_when_every_rank_exits_with_it():
     rules, fault = RestartRules(1, no_retry_codes=frozenset({3})), judge([3, 3])[0]
     assert fault.culprits == ()
     assert after_fault(rules, JobRecord(), fault, stepped=True, healthy_s=1).delay_s is None
+
+
+def test_refused_state_ends_the_job_at_once_and_blames_nobody():
+    fault, leaving = judge([STOPPED], ["RefusedStateError: lr was 0.1"])
+    assert (fault.culprits, leaving) == ((), "")
+    traceback = "hpdaemon.snapshots.errors.RefusedStateError: lr was 0.1\n\nTrainingError: failed"
+    for each in (fault, first_fault([raised(0, 1.0, "TrainingError: failed", traceback=traceback)])):
+        assert after_fault(RestartRules(9), JobRecord(), each, stepped=True, healthy_s=1).delay_s is None

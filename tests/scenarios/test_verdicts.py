@@ -20,38 +20,31 @@ SETTINGS = {
     "OMP_NUM_THREADS": 1,
 }
 
-# Steps 7 and 8 are corrupt, and the round of step 9 finds that. Each step waits until the one before is on disk.
+# Steps 7 and 8 are corrupt, and the round of step 9 finds that. Until then every step goes to disk.
 GATED = f"""
     import glob, os, runpy, signal, time
     from _hpdaemon import runtime
     from _hpdaemon.stress import halting
+    from hpdaemon.snapshots.copying import Copier
 
-    def until(pattern):
-        while not glob.glob(pattern):
+    copiers, is_due, record = [], Copier.is_due, halting.record
+    Copier.is_due = lambda copier: copiers.append(copier) or is_due(copier)
+
+    def until(condition):
+        while not condition():
             time.sleep(0.01)
 
     def before_step(_):
-        where = f"{{os.environ['HPDAEMON_GENERATION']}}-{{runtime.current().step + 1}}"
-        if where in ("0-6", "0-9"):
-            until(f"copies/*/step-0000000{{runtime.current().step}}-*")
-        if where in os.environ.get("GATES", "").split():
-            open(f"at-{{where}}", "w").close()
-            until(f"pass-{{where}}")
+        generation, step = os.environ["HPDAEMON_GENERATION"], runtime.current().step
+        if generation == "0" and step:
+            until(lambda: glob.glob(f"copies/*/step-{{step:08d}}-*") and not copiers[-1].copying)
+        if (gate := f"{{generation}}-{{step + 1}}") in ("0-9", "1-11"):
+            open(f"at-{{gate}}", "w").close()
+            until(lambda: os.path.exists(f"pass-{{gate}}"))
 
-    def slow_save(save):
-        def saving(state, step):
-            time.sleep(0.2 * (step in (5, 8)))  # no copy is under way then, so this one is copied
-            save(state, step)
-        return saving
-
-    def frozen_first(record):
-        return lambda *arguments: (os.kill(os.getpid(), signal.SIGSTOP), record(*arguments))
-
-    import hpdaemon
-    hpdaemon.State.save = slow_save(hpdaemon.State.save)
     runtime.current().before_optimizer.append(before_step)
     if os.environ.get("FREEZE_IN_ROUND"):
-        halting.record = frozen_first(halting.record)
+        halting.record = lambda *given: (os.kill(os.getpid(), signal.SIGSTOP), record(*given))
     runpy.run_path({str(SCRIPTS / "resumes.py")!r})
 """
 
@@ -76,7 +69,7 @@ class Cluster:
         def start(node):
             flags = ["--nnodes", 2, "--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{port}"]
             flags += ["--rdzv-conf", f"is_host={int(node == 'a')}", "--local-addr", "127.0.0.1"]
-            return daemons.run(*flags, script, node=node, **SETTINGS | settings | {"GATES": "0-9 1-11"})
+            return daemons.run(*flags, script, node=node, **SETTINGS | settings)
 
         self.lead, self.faulty = start("a"), start("b")
         self.faulty.event("generation_started")

@@ -1,5 +1,6 @@
 """`hpdaemon run`: one job, and the daemon ends with it. No keeper runs, so its ranks end with it too."""
 
+import contextlib
 import signal
 
 from ..keeper.interface import Keeper
@@ -8,6 +9,7 @@ from ..settings import Settings
 from . import signals
 from .commands import Commands
 from .daemon import Daemon
+from .ending import Ending
 from .spec import JobSpec
 
 
@@ -27,11 +29,14 @@ async def run(spec: JobSpec, settings: Settings) -> int:
             )
 
     signals.handle(daemon, spec.launch.stop_signals, stop)
-    async with daemon.running():
+    async with contextlib.AsyncExitStack() as after_all, daemon.running():
         if node.quarantined is not None:
             node.emit("job_refused", reason=node.quarantined, summary=node.refusal())
             if spec.rendezvous.backend == "alone":  # or else it joins, only to tell the lead
                 return EXIT_QUARANTINED
         if stopped_by:
             return 128 + stopped_by[0]
-        return (await daemon.begin(spec, JobRecord())).exit_code
+        running = daemon.begin(spec, JobRecord())
+        if daemon.job is not None and spec.rendezvous.backend != "alone":
+            after_all.push_async_callback(Ending(daemon.job).close)
+        return (await running).exit_code

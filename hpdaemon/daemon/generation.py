@@ -46,6 +46,7 @@ class GenerationState:
             order.world_size,
             store_host,
             order.store_port,
+            order.master_port,
         )
         return cls(place, record.run)
 

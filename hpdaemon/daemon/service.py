@@ -19,7 +19,7 @@ from ..errors import CommandError
 from ..keeper.client import KeeperClient
 from ..launch.launcher import LOCKS
 from ..protocol import keeper as messages
-from ..protocol.cluster import EXIT_QUARANTINED, Departure, JobRecord, LeaveRequest
+from ..protocol.cluster import EXIT_QUARANTINED, EXIT_STATE_NOT_WRITTEN, Departure, JobRecord, LeaveRequest
 from ..settings import Settings
 from ..ticks import tick
 from . import control, reload, signals, state_folder
@@ -39,6 +39,10 @@ DAEMON_ARGUMENTS = ["serve", "--daemon"]
 
 _SERVE_LOCK = f"{LOCKS}serve"
 _RELOAD_CALLER = "reload-caller"
+# What job.json says until the last copy is whole.
+_KILLED_IN_LAST_COPY = (
+    "The ranks succeeded, but the service was killed before it had checked their last copy."
+)
 
 
 @dataclass
@@ -272,7 +276,10 @@ class Service:
     def _on_change(self) -> None:
         if (job := self._daemon.job) is not None:
             ended = job.outcome.done() and not job.outcome.cancelled() and job.outcome.exception() is None
-            self._save_progress(job.report.record, job.outcome.result() if ended else None)
+            outcome = job.outcome.result() if ended else None
+            if outcome is not None and not outcome.exit_code and self._settings.snapshot_dir is not None:
+                outcome = replace(outcome, exit_code=EXIT_STATE_NOT_WRITTEN, reason=_KILLED_IN_LAST_COPY)
+            self._save_progress(job.report.record, outcome)
         elif self._held_back and self._node.quarantined is None:
             self._held_back = False
             self._node.spawn("start", self._begin_later())

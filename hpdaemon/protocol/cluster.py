@@ -152,6 +152,7 @@ class Order(Stored):
     reason: str = ""
     quarantine: str | None = None  # why this node must quarantine itself
     last_cause: str | None = None  # of the incident that ended the generation before
+    master_port: int = 0  # the ranks' MASTER_PORT, where the lead runs the store. 0: rank 0 runs it
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,7 @@ EVENTS_DROPPED = 12  # rank: the first of DROP_COUNTERS counts, chosen by pid so
 DROP_COUNTERS = 16
 VERDICT_BYTES = 30  # rank: the length of its verdict, once it has written one; see `verdict.py`
 LOG_ERRNO = 31  # rank: why its log folder could not be written
+SAVED_KEY = 48  # rank: the first of three, with the `Key` of its last `State.save()`; zeros before the first
 VERDICT = 256  # rank: from here to the end of the page
 PAGE_BYTES = 4096
 

@@ -39,12 +39,13 @@ def test_in_random_histories_exactly_the_descendants_of_suspect_state_are_suspec
 
 def test_a_verdict_of_any_size_fits_the_page():
     result = {"check": "model", "verdict": "sdc", "culprits": [3], "step": 9, "reason": "it differs"}
-    assert verdict.left_in(page := open_page(None)) is None
+    page = open_page(None)
+    assert verdict.left_in(page) is None
     verdict.leave(page, result | {"evidence": {"layer": "a"}})
     assert verdict.left_in(page) == result | {"evidence": {"layer": "a"}}
     verdict.leave(page, result | {"evidence": {"layer": "a" * 5000}})
     assert verdict.left_in(page) == result
     verdict.leave(page, result | {"reason": "é" * 5000, "culprits": list(range(10**5, 2 * 10**5))})
     assert verdict.summary_of(verdict.left_in(page)).startswith(
-        "The model check found silent data corruption on"
+        "The model check found silent data corruption on rank 100000, 100001,"
     )

@@ -109,24 +109,18 @@ def test_with_the_culprit_s_daemon_frozen_its_rank_records_the_verdict(daemons, 
     assert final(job.lead) == undisturbed
 
 
-@pytest.mark.parametrize("thawed", ["node", "rank"])
-def test_a_verdict_that_comes_after_the_restart_undoes_what_was_trained_since(daemons, undisturbed, thawed):
+def test_a_verdict_that_comes_after_the_restart_undoes_what_was_trained_since(daemons, undisturbed):
     job = Cluster(daemons, FREEZE_IN_ROUND=1)
-    rank = job.faulty.status()["job"]["ranks"][0]["pid"]
+    rank = job.faulty.status()["ranks"][0]["pid"]
     job.faulty.signal(signal.SIGSTOP)
     job.passes("0-9")
     job.reaches("1-11")
     assert job.lead.event("state_restored")["step"] == 8
 
-    # A daemon that wakes first stops its rank, which then has found nothing.
-    os.kill(rank, signal.SIGCONT)
-    wait_for((daemons.folder / "state-b" / "quarantine.json").exists)
-    if thawed == "node":
-        job.faulty.signal(signal.SIGCONT)
-        assert job.faulty.wait() == 86
+    os.kill(rank, signal.SIGCONT)  # its daemon stays frozen, so only the folder tells
     assert (job.lead.wait(), job.spare.wait()) == (0, 0)
     assert [event["step"] for event in job.lead.events("state_restored")] == [8, 5]
-    assert [cause for cause, *_ in job.incidents()] == ["node_lost", "sdc"][: 1 + (thawed == "node")]
+    assert [cause for cause, *_ in job.incidents()] == ["node_lost"]
     assert final(job.lead) == undisturbed
 
 

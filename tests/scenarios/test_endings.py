@@ -1,0 +1,60 @@
+"""A job on two nodes ends on both, soon and with the true reason, when a daemon is lost or refuses."""
+
+import os
+import signal
+import sys
+
+import pytest
+
+from tests.support import free_port, wait_for
+
+
+@pytest.fixture
+def start(daemons):
+    port = free_port()
+
+    def node(index, *command, conf="", **settings):
+        flags = ["--nnodes", 2, "--node-rank", index, "--master-addr", "127.0.0.1", "--master-port", port]
+        flags += ["--rdzv-conf", f"last_call_timeout=1,{conf}", "--no-python"]
+        return daemons.run(*flags, *command, node=f"n{index}", HPD_NODE_TIMEOUT=3, **settings)
+
+    return node
+
+
+def test_a_daemon_that_is_killed_after_its_ranks_have_succeeded_knows_that_when_it_is_back(daemons, start):
+    command = "sh", "-c", "echo ran; while [ $RANK = 0 -a ! -e go ]; do sleep 0.05; done"
+    lead, killed = start(0, *command), start(1, *command)
+    wait_for(lambda: list(daemons.folder.glob("state-n1/daemons/*.ending")))
+    killed.signal(signal.SIGKILL)
+    (daemons.folder / "go").touch()
+    lead.succeeds()
+
+    back = start(1, *command).succeeds()
+    assert "had exited with code 0. Then this node's daemon was killed" in back.event("job_left")["reason"]
+    assert back.stdout == ""
+    assert list(daemons.folder.glob("state-*/daemons/*.ending")) == []
+
+
+def test_a_rank_that_fails_after_the_lead_has_died_is_in_the_last_line(daemons, start):
+    script = "import os, time\nwhile not os.path.exists('go'): time.sleep(0.02)\nos.abort()"
+    lead, other = (start(index, sys.executable, "-c", script, conf="join_timeout=20") for index in (0, 1))
+    lead.event("generation_started")
+    other.event("generation_started")
+    os.kill(lead.pid, signal.SIGKILL)
+    other.event("link_lost")
+    (daemons.folder / "go").touch()
+    assert other.wait() == 1
+    reason = other.event("job_left")["reason"]
+    assert "without a lead. Meanwhile on n1: Rank 1" in reason
+    assert "SIGABRT" in reason
+
+
+@pytest.mark.parametrize("bad", [0, 1])
+def test_a_quarantined_node_tells_the_others_even_if_they_start_later(daemons, start, bad):
+    (folder := daemons.folder / f"state-n{bad}").mkdir()
+    (folder / "quarantine.json").write_text('{"format": 1, "reason": "A bad fan."}')
+    refusing = start(bad, "true")
+    refusing.event("job_refused")
+    other = start(1 - bad, "true")
+    assert (other.wait(50), refusing.wait(50)) == (86, 86)
+    assert f"n{bad} is quarantined: A bad fan." in other.event("job_finished")["reason"]

@@ -10,9 +10,10 @@ from ..protocol.taints import Taint, is_suspect
 Snapshots = Mapping[Key, Collection[str]]
 
 
-def usable(snapshots: Snapshots, taints: Collection[Taint]) -> list[Key]:
-    """Newest first."""
-    return sorted((key for key in snapshots if not is_suspect(key, snapshots[key], taints)), reverse=True)
+def usable(snapshots: Snapshots, taints: Collection[Taint], non_finite: Collection[Key] = ()) -> list[Key]:
+    """Newest first, but all that are finite before the others."""
+    good = (key for key in snapshots if not is_suspect(key, snapshots[key], taints))
+    return sorted(good, key=lambda key: (key not in non_finite, key), reverse=True)
 
 
 def newest_verified(snapshots: Snapshots) -> set[Key]:
@@ -20,11 +21,19 @@ def newest_verified(snapshots: Snapshots) -> set[Key]:
     return set({check: key for key in sorted(snapshots) for check in snapshots[key]}.values())
 
 
-def to_keep(copies: Snapshots, taints: Collection[Taint], keep: int) -> set[Key]:
-    """The newest suspect copy stays too: it may be all that is left of a long run."""
-    good = usable(copies, taints)
-    suspect = sorted(copies.keys() - good)
-    return {*good[:keep], *newest_verified({key: copies[key] for key in good}), *suspect[-1:]}
+def to_keep(
+    copies: Snapshots, taints: Collection[Taint], keep: int, non_finite: Collection[Key] = ()
+) -> set[Key]:
+    """Only finite copies count.
+
+    The newest suspect one stays too, as it may be all that is left of a long run. So does the newest copy of
+    all, even if it is not finite.
+    """
+    finite = {key: checks for key, checks in copies.items() if key not in non_finite}
+    good = usable(finite, taints)
+    suspect = sorted(finite.keys() - good)
+    verified = newest_verified({key: copies[key] for key in good})
+    return {*good[:keep], *verified, *suspect[-1:], *sorted(copies)[-1:]}
 
 
 def in_common(ranks: Sequence[Snapshots]) -> dict[Key, set[str]]:
@@ -41,6 +50,7 @@ class RankSnapshots(NamedTuple):
     copying: Key | None = None
     due: bool = False  # whether it is time for a durable copy
     slots: int = SLOTS  # fewer if memory is short
+    non_finite: Collection[Key] = ()  # of those that it holds
 
 
 class Plan(NamedTuple):
@@ -55,7 +65,8 @@ def plan(ranks: Sequence[RankSnapshots]) -> Plan:
     copying = sorted({rank.copying for rank in ranks if rank.copying})
     if not whole:
         return Plan(copying)
-    newest = max(whole)
+    # Snapshots that are not finite on some rank take turns in the slots that are left.
+    newest = max(whole.keys() - {key for rank in ranks for key in rank.non_finite} or whole)
     only_in_memory = {key for key in whole if not all(key in rank.copied for rank in ranks)}
     verified = sorted(newest_verified(whole))
     # The oldest has passed the most checks. Once it is on disk, a newer one may have its slot.

@@ -38,6 +38,7 @@ class Setup(NamedTuple):
     grace_s: float = 0.0  # how long a node that leaves may take over its last copy
     first_rank: int = 0
     world_size: int = 0
+    run: str = ""  # the same through all restarts, and new when the job is submitted again
 
     @classmethod
     def of(cls, settings: Settings, argv: Sequence[str]) -> Setup:

@@ -37,7 +37,7 @@ class State:
         self._session: Session | None = None
 
     def restore(self) -> int:
-        """Load the newest state that is whole and not suspect. Returns its step, or 0 if there is none."""
+        """Load the newest state that is whole, finite and not suspect. Returns its step, or else 0."""
         attached = runtime.current().attached
         if (earlier := attached.pop("state", None)) is not None:  # as when a notebook's cell is run again
             earlier.release()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 from collections.abc import Mapping
@@ -104,6 +105,15 @@ def capture(objects: Mapping[str, Any], buckets: Orders) -> Capture:
             copies.append((entries[-1], local))
             end += local.nbytes + -local.nbytes % ALIGNMENT
     return Capture(Contents(trees, entries, buckets), copies, end)
+
+
+def initial_states(objects: Mapping[str, Any]) -> dict[str, Any]:
+    """The state dicts before a restore, less those of objects that have none until they are used."""
+    states = {}
+    for name, each in objects.items():
+        with contextlib.suppress(Exception):  # if it still fails in `save`, the script hears of it there
+            states[name] = each.state_dict()
+    return states
 
 
 def unwrapped(each: Any) -> Any:

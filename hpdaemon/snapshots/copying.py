@@ -19,7 +19,7 @@ from . import folder as folders
 from . import folder_worker
 from .errors import Cancelled, Unresponsive
 from .folder_worker import FolderWorker
-from .slots import Slot, holding, slot_with
+from .slots import Slot, holding, non_finite_in, slot_with
 from .worker import Worker
 
 # How many copies a rank goes on marking as verified. Older ones are pruned, or verified already.
@@ -85,12 +85,15 @@ class Destination(NamedTuple):
         written too.
         """
         held = policy.in_common([holding(slots) for slots in ranks])
-        for key in policy.usable(held, self.taints):
+        non_finite = {key for slots in ranks for key in non_finite_in(slots)}
+        for key in policy.usable(held, self.taints, non_finite):
             try:
-                copies = {copy.key: copy.verified for copy in folders.copies_in(self.folder)}
+                found = folders.copies_in(self.folder)
             except OSError:
-                copies = {}  # the write will say what is wrong
-            if key in policy.to_keep(copies | {key: [*held[key]]}, self.taints, 1):
+                found = []  # the write will say what is wrong
+            copies = {copy.key: copy.verified for copy in found}
+            non_finite |= {copy.key for copy in found if copy.non_finite}  # also on ranks elsewhere
+            if key in policy.to_keep(copies | {key: [*held[key]]}, self.taints, 1, non_finite):
                 self._write_all([slot_with(key, slots) for slots in ranks])
 
     def _write_all(self, slots: list[Slot]) -> None:

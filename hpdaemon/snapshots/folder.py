@@ -3,6 +3,8 @@
 step-00000100-era-3.40/      a whole copy; it got this name by one rename
     copy.json                the format's version, the world size, and when it was taken
     passed-aic-0, ...        rank 0 has passed this check since
+    checked                  its values were checked as it was taken; an earlier release did not do that
+    non-finite               that check, or a restore, has found that they have turned non-finite
     ...                      see `parts`
 .era-3/                      the drafts since the latest restore
 sdc-aic-step-120-era-3       a taint
@@ -25,6 +27,7 @@ from .errors import Fenced
 from .folder_worker import note_progress
 
 HEADER = "copy.json"
+_CHECKED, _NON_FINITE = "checked", "non-finite"
 _TRASH = ".trash-"
 
 
@@ -34,6 +37,8 @@ class Copy(NamedTuple):
     world_size: int = 0  # 0 if its header cannot be read
     taken_at: float = 0.0
     format: int = FORMAT
+    checked: bool = False
+    non_finite: bool = False
 
 
 def copies_in(folder: Path) -> list[Copy]:
@@ -48,11 +53,15 @@ def _describe(path: Path, key: Key) -> Copy:
         if header["format"] != FORMAT:
             return Copy(key, [], format=int(header["format"]))
         world_size, taken_at = int(header["world_size"]), float(header["taken_at"])
-        marks = (re.fullmatch(r"passed-(\w+)-[0-9]+", name) for name in os.listdir(path))
+        names = os.listdir(path)
     except (OSError, ValueError, TypeError, KeyError):
         return Copy(key, [])
+    if _NON_FINITE in names:
+        return Copy(key, [], world_size, taken_at, non_finite=True)
+    marks = (re.fullmatch(r"passed-(\w+)-[0-9]+", name) for name in names)
     ranks = Counter(mark[1] for mark in marks if mark)
-    return Copy(key, sorted(check for check in ranks if ranks[check] == world_size), world_size, taken_at)
+    verified = sorted(check for check in ranks if ranks[check] == world_size)
+    return Copy(key, verified, world_size, taken_at, checked=_CHECKED in names)
 
 
 def last_restore_id(folder: Path) -> int:
@@ -89,8 +98,15 @@ def mark(folder: Path, restore_id: int, key: Key, rank: int, checks: Collection[
             folder / str(key),
         ):  # draft first, as it may move
             with contextlib.suppress(FileNotFoundError):
-                (copy / f"passed-{check}-{rank}").touch()
+                if not (copy / _NON_FINITE).exists():
+                    (copy / f"passed-{check}-{rank}").touch()
                 break
+
+
+def mark_checked(copy: Path, *, finite: bool) -> None:
+    """What one rank has found. A copy is finite if no rank says otherwise."""
+    note_progress()
+    (copy / (_CHECKED if finite else _NON_FINITE)).touch()
 
 
 def publish(folder: Path, draft: Path) -> bool:
@@ -107,8 +123,9 @@ def publish(folder: Path, draft: Path) -> bool:
 
 
 def prune(folder: Path, keep: int, taints: Iterable[Taint]) -> None:
-    copies = {copy.key: copy.verified for copy in copies_in(folder) if copy.format == FORMAT}
-    for key in copies.keys() - policy.to_keep(copies, {*taints, *Taint.all_in(folder)}, keep):
+    found = [copy for copy in copies_in(folder) if copy.format == FORMAT]
+    copies, non_finite = {copy.key: copy.verified for copy in found}, {c.key for c in found if c.non_finite}
+    for key in copies.keys() - policy.to_keep(copies, {*taints, *Taint.all_in(folder)}, keep, non_finite):
         discard(folder, folder / str(key))
     empty_trash(folder)
 

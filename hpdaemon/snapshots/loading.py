@@ -57,12 +57,12 @@ class Loading:
             self._present = {p: t for name, each in objects.items() for p, t in _tensors(each, name)}
         self._layouts = {(s.whole, s.layout): t for t in self._present.values() if (s := shards.split(t)[1])}
         self._view_addresses: set[int] = set()  # addresses within the slot
-        self._states = {name: self._build(name, each) for name, each in objects.items()}
+        self.states = {name: self._build(name, each) for name, each in objects.items()}
 
     def load(self) -> None:
         for name, each in self._objects.items():
             try:
-                each.load_state_dict(self._states.pop(name))
+                each.load_state_dict(self.states.pop(name))
             except Exception as error:
                 raise StateError(
                     f"{name}.load_state_dict() raised {type(error).__name__}: {error}"
@@ -142,16 +142,14 @@ def _check_optimizer(name: str, optimizer: torch.optim.Optimizer, state: Any) ->
 
 
 def _tensors(each: Any, name: str) -> Iterator[tuple[tree.Path, Tensor]]:
-    def within(value: Any, path: tree.Path) -> Iterator[tuple[tree.Path, Tensor]]:
-        if isinstance(value, Tensor) and not torch.nn.parameter.is_lazy(value):
-            yield path, value
-        elif isinstance(value, dict | list | tuple):
-            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                yield from within(item, (*path, str(key)))
-
-    yield from within(each.state_dict(), (name,))
+    found = list(tree.leaves(each.state_dict(), (name,)))
     if isinstance(each, torch.optim.Optimizer):
-        yield from within([group["params"] for group in each.param_groups], (name, ".parameters"))
+        found += tree.leaves([group["params"] for group in each.param_groups], (name, ".parameters"))
+    return (
+        (p, value)
+        for p, value in found
+        if isinstance(value, Tensor) and not torch.nn.parameter.is_lazy(value)
+    )
 
 
 def _laid_out(values: Tensor, entry: Entry) -> Tensor:

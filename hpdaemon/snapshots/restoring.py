@@ -1,8 +1,9 @@
-"""Find the newest snapshot that is whole and not suspect, agree on it, and load it."""
+"""Find the newest snapshot that is whole, finite and not suspect, agree on it, and load it."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import time
 from collections import Counter
@@ -23,8 +24,9 @@ from .errors import Damaged, StateError, Unresponsive
 from .folder import Copy
 from .folder_worker import FolderWorker, note_progress
 from .loading import Loading, Source
+from .non_finite import FiniteCheck
 from .parts import Reader, read_file
-from .slots import Slot, holding, slot_with
+from .slots import Slot, holding, non_finite_in, slot_with
 
 # How long a node that has left the job may take to say that it is writing its parts.
 LEAVING_TIMEOUT_S = 2.0
@@ -59,35 +61,56 @@ class Restoring:
         #: False if the daemon cannot be told of this restore.
         self.recorded = self._record(RestoreRecord(self.restore_id, survey["folder"]))
         self.copies: list[Copy] = []
+        #: The copies whose values were found finite as they were taken.
+        self._checked: set[Key] = set()
         if self.folder is not None and self.fenced:
             listing = self._agree(self._fence_and_list(self.folder) if agreement.rank == 0 else {}, _first)
             self._go_on_if_possible(listing)
             self.copies = [Copy(Key(*key), *rest) for key, *rest in listing.get("copies", ())]
+            self._checked = {Key(*key) for key in listing.get("checked", ())}
+            self.non_finite |= {Key(*key) for key in listing.get("non_finite", ())}
 
     @property
     def fenced(self) -> bool:
         """False if the folder did not answer, so that earlier restores have yet to be shut out of it."""
         return self._unresponsive is None
 
-    def load(self, objects: Mapping[str, Any], buckets: Buckets) -> int:
+    def load(self, objects: Mapping[str, Any], buckets: Buckets, check: FiniteCheck) -> int:
         """Returns the step."""
-        for candidate in self._candidates():
+        candidates = self._candidates()
+        while candidates:
+            candidate = max(candidates, key=self._preference)
+            candidates.remove(candidate)
+            finite = candidate.key not in self.non_finite
             where = "memory" if candidate.copy is None else str(self._path(candidate.key))
             what = f"step {candidate.key.step} in {where}"
-            loading, vote = None, {}
+            loading, levels = None, {}
+            vote: dict[str, Any] = {}
             try:
                 loading = self._read(candidate, objects)
+                levels = check.in_states(loading.states)
+                unchecked = candidate.copy is not None and candidate.key not in self._checked
+                if finite and unchecked and check.fault(levels):
+                    vote = {"non_finite": True}
             except Damaged as error:
                 vote = {"damage": f"{what} is damaged (rank {self._agreement.rank}: {error})"}
             except Unresponsive as error:
                 vote = {"error": _unreadable(self.folder, f"{error} (rank {self._agreement.rank})")}
             except StateError as error:
                 vote = {"error": self._mismatch(what, error)}
-            if damage := self._agree(vote, _first).get("damage"):
+            result = self._agree(vote, _first)
+            if damage := result.get("damage"):
                 self._damage.append(damage)
                 if candidate.copy is None:
                     del self.whole[candidate.key]
                 continue
+            if "non_finite" in result:
+                self._mark_non_finite(candidate.key)
+                candidates.append(candidate._replace(verified=[]))
+                candidates = [each for each in candidates if not self._is_suspect(each)]
+                continue
+            if finite:
+                check.accept(levels)
             assert loading is not None
             buckets.replay(loading.buckets)
             try:
@@ -117,9 +140,12 @@ class Restoring:
         self.taints = {Taint(*taint) for taint in survey["taints"]}
         #: What every rank has in memory, and the checks that each has passed since.
         self.whole = {Key(*key): checks for key, checks in survey["whole"]}
+        #: The snapshots and copies that are known to have turned non-finite on some rank.
+        self.non_finite = {Key(*key) for key in survey.get("non_finite", ())}
         self._moved: bool = survey["moved"]
         # On the same nodes as before, memory has the newest state, and every taint since the last restore.
-        self._memory_suffices = not self._moved and bool(policy.usable(self.whole, self.taints))
+        finite = set(policy.usable(self.whole, self.taints)) - self.non_finite
+        self._memory_suffices = not self._moved and bool(finite)
         return survey
 
     def _go_on_if_possible(self, result: dict[str, Any]) -> None:
@@ -135,6 +161,7 @@ class Restoring:
         record = memory and RestoreRecord.read(memory)
         vote: dict[str, Any] = {
             "held": list(holding(self._slots).items()),
+            "non_finite": list(non_finite_in(self._slots)),
             "seats": sorted({(label.rank, label.world_size) for label in labels}),
             "garbled": any(slot.garbled for slot in self._slots),
             "stamp": record.restore_id if record else 0,
@@ -213,7 +240,12 @@ class Restoring:
     def _fence_and_list(self, folder: Path) -> dict[str, Any]:
         def task() -> dict[str, Any]:
             self._destination(folder, self.restore_id).fence()
-            return {"copies": folders.copies_in(folder)}
+            copies = folders.copies_in(folder)
+            return {
+                "copies": [copy[:5] for copy in copies],  # as ranks of an earlier release know them
+                "checked": [copy.key for copy in copies if copy.checked],
+                "non_finite": [copy.key for copy in copies if copy.non_finite],
+            }
 
         short = self._memory_suffices
         return self._ask_folder(
@@ -224,7 +256,6 @@ class Restoring:
         return self._worker.run(lambda: read_file(*arguments), folder_worker.LONG_TIMEOUT_S)
 
     def _candidates(self) -> list[Candidate]:
-        """Newest first, and memory before disk."""
         found = [Candidate(key, checks, None) for key, checks in self.whole.items()]
         for copy in self.copies:
             if copy.format != FORMAT:
@@ -233,13 +264,23 @@ class Restoring:
                     f"format {FORMAT}. Use the release that wrote it."
                 )
             found.append(Candidate(copy.key, copy.verified, copy))
-        # A copy without a header may have been verified, so it counts as damaged and not as suspect.
-        good = [
-            each
-            for each in found
-            if (each.copy and not each.copy.world_size) or not is_suspect(*each[:2], self.taints)
-        ]
-        return sorted(good, key=lambda each: (each.key, each.copy is None), reverse=True)
+        return [each for each in found if not self._is_suspect(each)]
+
+    def _is_suspect(self, each: Candidate) -> bool:
+        """A copy without a header may have been verified, so it counts as damaged and not as suspect."""
+        return not (each.copy and not each.copy.world_size) and is_suspect(*each[:2], self.taints)
+
+    def _preference(self, each: Candidate) -> tuple[bool, Key, bool]:
+        """Finite first, then the newest, then memory before disk."""
+        return each.key not in self.non_finite, each.key, each.copy is None
+
+    def _mark_non_finite(self, key: Key) -> None:
+        """An earlier release wrote this copy. Unmarked, it would count among those that pruning keeps."""
+        self.non_finite.add(key)
+        if self._agreement.rank == 0:
+            with contextlib.suppress(OSError, Unresponsive):
+                mark = functools.partial(folders.mark_checked, self._path(key), finite=False)
+                self._worker.run(mark, folder_worker.SHORT_TIMEOUT_S)
 
     def _read(self, candidate: Candidate, objects: Mapping[str, Any]) -> Loading:
         rank, copy = self._agreement.rank, candidate.copy
@@ -293,6 +334,7 @@ class Restoring:
             place = "" if self.folder is None else f" in {self.folder}"
             announce("state_empty", "info", summary=f"Starting from step 0: nothing is saved{place}.")
         if chosen is not None:
+            self._tell_non_finite(chosen.key)
             self._tell_restored(chosen, where)
 
     def _record_origin(self, origin: Origin) -> None:
@@ -316,6 +358,18 @@ class Restoring:
             summary += f" Steps {step + 1} to {taint.step} are thrown away."
         announce("rolled_back", "warning", discarded_steps=discarded, check=taint.check, summary=summary)
 
+    def _tell_non_finite(self, chosen: Key) -> None:
+        if chosen in self.non_finite:
+            summary = (
+                f"The state of step {chosen.step} is not finite. It is restored, as no finite state is saved."
+            )
+            announce("state_not_finite", "error", saved_step=chosen.step, summary=summary)
+        elif (newest := max(self.non_finite, default=chosen)) > chosen:
+            summary = (
+                f"Going back to step {chosen.step}, because the state of step {newest.step} is not finite."
+            )
+            announce("state_passed_over", "warning", saved_step=newest.step, summary=summary)
+
     def _tell_restored(self, chosen: Candidate, where: str) -> None:
         world_size = chosen.copy.world_size if chosen.copy else self._agreement.world_size
         summary = f"Restored step {chosen.key.step} from {where}."
@@ -325,6 +379,7 @@ class Restoring:
             self._moved
             and not self.taints
             and self._newest_partial
+            and self._newest_partial not in self.non_finite
             and self._newest_partial.step > chosen.key.step + 1
         ):
             summary += f" Newer state, up to step {self._newest_partial.step}, was lost with a node."
@@ -358,6 +413,7 @@ def _count_surveys(votes: list[dict[str, Any]]) -> dict[str, Any]:
         "all_here": any(ranks >= world_size for world_size, ranks in sizes.items()),
         "taints": sorted({tuple(taint) for vote in votes for taint in vote["taints"]}),
         "whole": [(key, sorted(checks)) for key, checks in whole.items()],
+        "non_finite": sorted({tuple(key) for vote in votes for key in vote.get("non_finite", ())}),
         "remains": max(once_whole, default=None),
         "garbled": any(vote["garbled"] for vote in votes),
         "all_have_memory": all(vote.get("has_memory", True) for vote in votes),

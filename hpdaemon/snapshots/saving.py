@@ -1,7 +1,8 @@
 """Take snapshots in turn into three slots, never into one that a restore might need.
 
-`save` only copies. A thread then takes the fingerprint, labels the slot, and agrees with the other ranks on
-what is whole. The next `save` waits for that agreement, so no rank is ever more than one snapshot ahead.
+`save` only copies. A thread then takes the fingerprint, looks for values that have turned non-finite,
+labels the slot, and agrees with the other ranks on what is whole. The next `save` waits for that agreement,
+so no rank is ever more than one snapshot ahead.
 """
 
 from __future__ import annotations
@@ -19,10 +20,11 @@ from ..policy import snapshot_choice as policy
 from ..policy.snapshot_choice import Plan, RankSnapshots
 from ..protocol.saved_state import SLOTS, Key
 from .agreement import Agreement, StoreGone
-from .contents import Capture
+from .contents import Capture, Contents
 from .copying import Copier, announce, reason
 from .errors import StateError
-from .slots import Label, Slot, holding, slot_with
+from .non_finite import FiniteCheck
+from .slots import Label, Slot, holding, non_finite_in, slot_with
 from .worker import Worker
 
 # Up to this size the fingerprint takes less time than the switch to another thread.
@@ -35,17 +37,21 @@ class Saver:
         restore_id: int,
         agreement: Agreement,
         slots: list[Slot],
-        whole: policy.Snapshots,
+        held: RankSnapshots,
         copier: Copier | None,
+        check: FiniteCheck,
     ) -> None:
         self._restore_id, self._serial = restore_id, 0
         self._agreement = agreement
         self._slots = slots
         self._copier = copier
+        self._check = check
         self._worker = Worker("hpdaemon-snapshots")
         self._labelled: Future[None] = self._worker.submit(lambda: None)
-        self._planned = self._worker.submit(lambda: policy.plan([RankSnapshots(whole)]))
-        self._skipped = False
+        self._planned = self._worker.submit(lambda: policy.plan([held]))
+        self._skipped = self._told_non_finite = False
+        #: The step of the newest snapshot and what is wrong with it, if it is not finite.
+        self._non_finite: tuple[int, str] | None = None
 
     def save(self, step: int, capture: Capture) -> None:
         text = capture.contents.encode()
@@ -62,10 +68,11 @@ class Saver:
             label = Label(
                 key, self._agreement.rank, self._agreement.world_size, time.time(), capture.nbytes, size, ""
             )
+            finish = functools.partial(self._label, slot, label, capture.contents, events)
             if events or size > INLINE_BYTES:
-                self._labelled = self._worker.submit(functools.partial(self._label, slot, label, events))
+                self._labelled = self._worker.submit(finish)
             else:
-                self._label(slot, label, events)
+                finish()
         due = self._copier is not None and self._copier.is_due()
         self._planned = self._worker.submit(functools.partial(self._agree, step, due, usable_slots))
 
@@ -84,6 +91,11 @@ class Saver:
         wait([self._worker.submit(self._agreement.leave)] if timeout_s else [], timeout_s)
         self._agreement.cancelled.set()
         self._worker.finish(1.0)
+        if timeout_s and self._non_finite is not None and self._agreement.rank == 0:
+            step, what = self._non_finite
+            summary = f"The job ends with state that is not finite: at step {step}, {what}. "
+            summary += "It is no result, and a new run goes back to the last finite state, if one is saved."
+            announce("final_state_not_finite", "error", saved_step=step, summary=summary)
 
     def _free_slot(self, keep: list[Key], size: int) -> tuple[Slot | None, int]:
         """A slot of this size to overwrite, and how many slots this rank can use."""
@@ -100,13 +112,16 @@ class Saver:
             return None, SLOTS - len(free)
         return slot, SLOTS
 
-    def _label(self, slot: Slot, label: Label, events: dict[torch.device, Any]) -> None:
+    def _label(self, slot: Slot, label: Label, contents: Contents, events: dict[torch.device, Any]) -> None:
         for device, event in events.items():
             # A thread begins on device 0. To use or free an event from there would open a context on it.
             torch.accelerator.set_device_index(device)
             event.synchronize()
+        levels = self._check.in_snapshot(contents, slot.span)
+        if not (fault := self._check.fault(levels)):
+            self._check.accept(levels)
         try:
-            slot.relabel(label._replace(fingerprint=slot.fingerprint(label.total_bytes)))
+            slot.relabel(label._replace(fingerprint=slot.fingerprint(label.total_bytes), non_finite=fault))
         except OSError as error:
             self._skip(f"the label beside {slot.path} cannot be written ({reason(error)})")
 
@@ -122,12 +137,20 @@ class Saver:
             due,
             usable_slots,
         ]
-        steps, keep, copy = self._agreement.agree("State.save() at the same steps", vote, _count)
+        if non_finite := non_finite_in(self._slots):  # else the vote is one that an earlier release can count
+            vote.append(list(non_finite.items()))
+        steps, keep, copy, *faults = self._agreement.agree("State.save() at the same steps", vote, _count)
         if len(steps) > 1:
             raise StateError(
                 f"The ranks called State.save() with different steps, such as {steps[0]} and {steps[1]}. "
                 "Every rank must call it at the same steps."
             )
+        self._non_finite = (step, faults[0]) if faults else None
+        if faults and not self._told_non_finite and self._agreement.rank == 0:
+            self._told_non_finite = True
+            summary = f"The state of step {step} is not finite: {faults[0]}. Training goes on. "
+            summary += "Such state is never verified, and a restart goes back to the last finite state."
+            announce("state_not_finite", "error", saved_step=step, summary=summary)
         plan = Plan([Key(*key) for key in keep], copy and Key(*copy))
         if copier is not None and plan.copy is not None:
             copier.start(slot_with(plan.copy, self._slots))
@@ -141,13 +164,13 @@ class Saver:
 
 
 def _count(votes: list[Any]) -> list[Any]:
-    ranks = [
-        RankSnapshots(
-            {Key(*k): checks for k, checks in held},
-            {Key(*k) for k in copied},
-            copying and Key(*copying),
-            *rest,
-        )
-        for _, held, copied, copying, *rest in votes
-    ]
-    return [sorted({vote[0] for vote in votes})[:2], *policy.plan(ranks)]
+    """The distinct steps, the plan, and what is not finite in the newest snapshot, if anything."""
+    ranks, faults = [], []
+    for rank, (_, pairs, copied, copying, due, slots, *more) in enumerate(votes):
+        held = {Key(*key): checks for key, checks in pairs}
+        non_finite = {Key(*key): what for key, what in more[0]} if more else {}
+        if non_finite and (what := non_finite.get(max(held))):
+            faults.append(f"{what} on rank {rank}")
+        on_disk = {Key(*key) for key in copied}
+        ranks.append(RankSnapshots(held, on_disk, copying and Key(*copying), due, slots, non_finite))
+    return [sorted({vote[0] for vote in votes})[:2], *policy.plan(ranks), *faults[:1]]

@@ -13,16 +13,18 @@ from pathlib import Path
 from typing import Any
 
 from .. import runtime
+from ..policy.snapshot_choice import RankSnapshots
 from ..protocol import rank as shared
 from ..protocol.saved_state import SETUP_VARIABLE, SLOTS, Setup, slots_of
 from ..protocol.taints import Taint
 from . import folder_worker
 from .agreement import Agreement
 from .buckets import Buckets
-from .contents import capture
+from .contents import capture, initial_states
 from .copying import Copier, Destination, announce, load_writer
 from .errors import StateError, Unresponsive
 from .folder_worker import FolderWorker
+from .non_finite import FiniteCheck
 from .restoring import Restoring
 from .saving import Saver
 from .slots import Slot
@@ -40,11 +42,12 @@ class Session:
         self.closed = False
         self._buckets = Buckets()
         agreement = Agreement()
+        check = FiniteCheck(objects, initial_states(objects))
         worker = FolderWorker()
         try:
             setup, self._slots = _attach(_setup(worker), agreement)
             found = Restoring(setup, agreement, self._slots, worker)
-            self.step = found.load(objects, self._buckets)
+            self.step = found.load(objects, self._buckets, check)
         finally:
             worker.finish(0.0)
         self._restore_id, self._memory = found.restore_id, setup.memory
@@ -73,7 +76,8 @@ class Session:
                 announce("state_unprotected", "warning", summary=summary)
             agreement.leave()
             return
-        self._saver = Saver(found.restore_id, agreement, self._slots, found.whole, self._copier)
+        held = RankSnapshots(found.whole, non_finite=found.non_finite)
+        self._saver = Saver(found.restore_id, agreement, self._slots, held, self._copier, check)
         runtime.current().attached.setdefault("round_listeners", []).append(self._after_round)
         atexit.register(self.close)
         if self._no_daemon:

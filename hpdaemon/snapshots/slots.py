@@ -39,6 +39,7 @@ class Label(NamedTuple):
     total_bytes: int
     fingerprint: str
     verified: tuple[str, ...] = ()
+    non_finite: str = ""  # what has turned non-finite on this rank. Such a snapshot is never verified
 
 
 class Slot:
@@ -53,8 +54,9 @@ class Slot:
         self._pinned_at = 0
         if path is not None:
             try:
-                version, key, *fields, verified = json.loads(path.with_suffix(".label").read_bytes())
-                self.label = Label._make([Key(*key), *fields, tuple(verified)]) if version == FORMAT else None
+                version, key, *fields = json.loads(path.with_suffix(".label").read_bytes())
+                label = Label(Key(*key), *fields)
+                self.label = label._replace(verified=tuple(label.verified)) if version == FORMAT else None
             except FileNotFoundError:
                 return
             except (OSError, ValueError, TypeError):
@@ -65,7 +67,8 @@ class Slot:
         if self.path is not None and label is None:
             self.path.with_suffix(".label").unlink(missing_ok=True)
         elif self.path is not None and label is not None:
-            self.path.with_suffix(".draft").write_text(json.dumps([FORMAT, *label]))
+            fields = label if label.non_finite else label[:-1]  # an earlier release reads only finite ones
+            self.path.with_suffix(".draft").write_text(json.dumps([FORMAT, *fields]))
             self.path.with_suffix(".draft").replace(self.path.with_suffix(".label"))
         self.label, self.garbled = label, False
 
@@ -123,8 +126,9 @@ class Slot:
         return torch.frombuffer(self.span(entry.offset, nbytes), dtype=entry.dtype).view(entry.shape)
 
     def pass_checks(self, checks: Collection[str]) -> None:
-        if self.label is not None and not set(checks) <= set(self.label.verified):
-            self.relabel(self.label._replace(verified=tuple(sorted({*self.label.verified, *checks}))))
+        label = self.label
+        if label is not None and not label.non_finite and not set(checks) <= set(label.verified):
+            self.relabel(label._replace(verified=tuple(sorted({*label.verified, *checks}))))
 
     def close(self) -> None:
         self._unmap()
@@ -168,6 +172,12 @@ def holding(slots: Iterable[Slot]) -> dict[Key, tuple[str, ...]]:
     """The snapshots in these slots, each with the checks that this rank has passed since."""
     labels = (slot.label for slot in slots)
     return {label.key: label.verified for label in labels if label is not None}
+
+
+def non_finite_in(slots: Iterable[Slot]) -> dict[Key, str]:
+    """The snapshots in these slots that have turned non-finite, each with what has."""
+    labels = (slot.label for slot in slots)
+    return {label.key: label.non_finite for label in labels if label is not None and label.non_finite}
 
 
 def slot_with(key: Key, slots: Iterable[Slot]) -> Slot:

@@ -4,7 +4,7 @@ import base64
 import io
 import pickle
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import PosixPath
 from typing import Any
 
@@ -28,7 +28,7 @@ def flatten(value: Any, path: Path, tensors: list[tuple[Path, Tensor]]) -> Any:
     kind = type(value)
     if kind in _PLAIN:
         return value
-    if isinstance(value, Tensor) and _is_dense(value):
+    if isinstance(value, Tensor) and is_dense(value):
         tensors.append((path, value))
         return ["tensor", len(tensors) - 1]
     if kind is dict or kind is OrderedDict or (kind is defaultdict and _has_plain_factory(value)):
@@ -83,7 +83,29 @@ def build(node: Any, tensor: Callable[[int], Tensor], on_host: Callable[[int], T
     return node
 
 
-def _is_dense(tensor: Tensor) -> bool:
+def leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    """All in a state dict that is no container, under the paths that `flatten` gives."""
+    if isinstance(value, dict | list | tuple | deque):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from leaves(item, (*path, str(key)))
+    else:
+        yield path, value
+
+
+def flattened_leaves(node: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    """The same for what `flatten` has returned."""
+    match node:
+        case ["dict" | "OrderedDict" | "defaultdict", items, _]:
+            for key, item in items:
+                yield from flattened_leaves(item, (*path, str(key)))
+        case ["list" | "tuple" | "deque", items, _]:
+            for key, item in enumerate(items):
+                yield from flattened_leaves(item, (*path, str(key)))
+        case _:
+            yield path, node
+
+
+def is_dense(tensor: Tensor) -> bool:
     if type(tensor) not in (Tensor, torch.nn.Parameter):
         return is_sharded(tensor)
     return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)

@@ -66,6 +66,7 @@ def write_part(folder: Path, restore_id: int, slot: Slot, cancelled: threading.E
         if copy.exists():
             return False
         part = _write_tensors(draft, slot, cancelled)
+        folders.mark_checked(draft, finite=not label.non_finite)
         folders.write_file(parts.part_path(draft, label.rank), part.encode())
         if sum(name.startswith("rank-") for name in names_in(draft)) < label.world_size:
             return False

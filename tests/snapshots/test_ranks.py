@@ -10,9 +10,10 @@ from torch.distributed.fsdp import fully_shard
 
 from hpdaemon.protocol.saved_state import SETUP_VARIABLE, slots_of
 from hpdaemon.snapshots import StateError
+from hpdaemon.snapshots.folder import copies_in
 from hpdaemon.snapshots.slots import Slot
 from tests.metrics.ranks import Ranks
-from tests.snapshots.trainer import Trainer, end_process, give_setup
+from tests.snapshots.trainer import Trainer, end_process, give_setup, round_ends
 
 pytestmark = pytest.mark.slow
 
@@ -94,6 +95,26 @@ def test_ranks_that_changed_places_hand_their_snapshots_over_by_way_of_the_disk(
     for path in list(places["memory"].glob("moved-*")):
         path.rename(path.with_name(path.name.replace("moved", "slot")))
     assert run(jobs[3], sharded, 3, **places)[:2] == (3, saved)
+
+
+def poison_one_shard(setup):
+    os.environ[SETUP_VARIABLE] = setup
+    trainer = Trainer(wrap=sharded).restore().train_to(2)
+    if dist.get_rank() == 1:
+        trainer.model[0].weight.data.to_local()[0, 0] = torch.nan
+    for step in range(3, 8):
+        trainer.state.save(step)
+        round_ends(step + 1, aic="pass")
+    dist.barrier()
+    end_process()
+
+
+@pytest.mark.parametrize("place", ["memory", "folder"])
+def test_a_nan_in_one_rank_s_shard_sends_all_ranks_back(jobs, tmp_path, place):
+    give_setup(**{place: tmp_path}, world_size=2)
+    jobs[2].run(poison_one_shard, os.environ[SETUP_VARIABLE])
+    assert not [copy for copy in copies_in(tmp_path) if copy.verified and copy.key.step > 2]
+    assert run(jobs[2], sharded, 2, **{place: tmp_path})[0] == 2
 
 
 def save_own_rank(setup):

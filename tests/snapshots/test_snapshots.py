@@ -17,7 +17,7 @@ from hpdaemon.protocol.saved_state import RestoreRecord, slots_of
 from hpdaemon.protocol.taints import Taint
 from hpdaemon.snapshots import StateError, memory_limit, tree
 from hpdaemon.snapshots.slots import Slot
-from tests.snapshots.trainer import Trainer, end_process, flip_a_bit, give_setup, round_ends
+from tests.snapshots.trainer import Box, Trainer, end_process, flip_a_bit, give_setup, round_ends
 
 pytestmark = pytest.mark.slow
 
@@ -31,17 +31,6 @@ def memory(tmp_path):
 def held(memory):
     slots = map(Slot, slots_of(memory, 0))
     return {slot.label.key.step: slot.path for slot in slots if slot.label}
-
-
-class Box:
-    def __init__(self, value=None):
-        self.value = value
-
-    def state_dict(self):
-        return self.value
-
-    def load_state_dict(self, state):
-        self.value = state
 
 
 def test_a_resumed_run_equals_an_unbroken_one_and_uses_two_buffers(memory, events):

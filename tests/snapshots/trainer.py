@@ -12,6 +12,17 @@ from hpdaemon import runtime
 from hpdaemon.protocol.saved_state import SETUP_VARIABLE, Setup, slots_of
 
 
+class Box:
+    def __init__(self, value=None):
+        self.value = value
+
+    def state_dict(self):
+        return self.value
+
+    def load_state_dict(self, state):
+        self.value = state
+
+
 class Trainer:
     """Each is a new start of the same script."""
 

@@ -15,9 +15,9 @@ from ..launch.rank import Rank, RanksState
 from ..launch.ranks import Ranks
 from ..launch.spec import Placement
 from ..policy.blame import signal_name
-from ..policy.lead import SETTLE_S
+from ..policy.generation_state import settle_s
 from ..protocol import rank as shared
-from ..protocol.cluster import Activity, Certainty, Fault, Order
+from ..protocol.cluster import Activity, Fault, Order
 from .node import Node
 from .watchers.group import Watchers
 
@@ -162,10 +162,10 @@ class Generation:
         if self.ranks.stopping or not any(rank.code for rank in self.ranks.all):
             return
         fault = self.ranks.fault()
-        if fault is None or fault.certainty < Certainty.CIRCUMSTANTIAL:
+        if fault is None or not (wait_s := settle_s(fault, stepped=self.ranks.stepped)):
             self.stop()
-        elif self._settling is None:  # the original may yet show, here or on another node
-            self._settling = asyncio.get_running_loop().call_later(SETTLE_S, self.stop)
+        elif self._settling is None:  # the original, or the same error, may yet show on other ranks
+            self._settling = asyncio.get_running_loop().call_later(wait_s, self.stop)
             self.report()
 
 

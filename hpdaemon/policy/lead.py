@@ -26,7 +26,7 @@ from .follower import with_unheard_fault
 from .gathering import WAITING_FOR_ETCD, Listing, missing
 from .generation_state import SETTLE_S, GenerationState, Summary
 from .lead_state import LeadState
-from .membership import MembershipRules, rank_order, run_order
+from .membership import MembershipRules, order_warning, rank_order, run_order
 from .restart import RestartRules, after_fault, overrule
 from .transitions import Trigger, next_phase
 
@@ -226,7 +226,12 @@ class Lead:
         blamed = self._generation.blamed(fault)
         quarantined = self._history.blame(blamed, fault, self.membership_rules.quarantine_after)
         decision = after_fault(
-            self.restart_rules, self._record, fault, stepped=ran.stepped, healthy_s=ran.healthy_s
+            self.restart_rules,
+            self._record,
+            fault,
+            stepped=ran.stepped,
+            healthy_s=ran.healthy_s,
+            quarantined=bool(quarantined),
         )
         needed = self._why_needed(quarantined) if quarantined else None
         decision, exit_code = overrule(decision, fault, bool(quarantined), needed, ending=ending)
@@ -314,7 +319,7 @@ class Lead:
         if size > len(self.assignments) > 0:  # grow only by nodes that have stayed for a while
             size = self._grown_size(now) or rules.size_for(len(self.assignments)) or size
         candidates = (self.reports[node] for node in gathering.ready)
-        members = rank_order(self._me, candidates, self._record.generation)[:size]
+        members = rank_order(self._me, candidates, self._record.generation, size)
         nodes = tuple(member.node for member in members)
         if self._listing.want(nodes):
             self._save()
@@ -328,6 +333,8 @@ class Lead:
         return self._gathering.grown_size(self.membership_rules, self._history, members, staying, now)
 
     def _start(self, members: list[Report]) -> None:
+        if warning := order_warning(members, self.assignments):
+            self._announce("rank_order_differs", summary=warning)
         self._generation = GenerationState.of(members)
         self._refusals.clear()
         self._gathering.enough_since = self.suspected = None

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from .saved_state import Key, names_in
 
-_ORIGINS = ".origins"
+_ORIGINS = "origins"
 
 
 class Taint(NamedTuple):

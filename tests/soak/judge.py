@@ -1,0 +1,232 @@
+"""What must hold of a trial. Each check reads the trial's record, and yields its violations."""
+
+import contextlib
+import functools
+import json
+import math
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from tests.soak.cluster import NODE_TIMEOUT_S
+from tests.soak.log import Log
+from tests.soak.plan import CORRUPTIONS, IN_SCRIPT, WORLD_SIZE
+
+#: These make a node miss what the others say.
+ABSENCES = ("kill-daemon", "kill-node", "freeze-daemon", "freeze-node", "cut-node", "cut-link")
+#: The causes that an incident may have after each kind of fault.
+CAUSES = {
+    "kill-rank": ("crash",),
+    "kill-forkserver": ("crash", "hang", "node_lost"),
+    "kill-store": ("crash", "hang"),
+    "freeze-rank": ("hang",),
+    "nan": ("crash",),
+    **dict.fromkeys(ABSENCES, ("node_lost", "hang", "crash")),
+    **dict.fromkeys(CORRUPTIONS, ("sdc",)),
+}
+#: What the script may get from inside hpdaemon: the error of a lost peer or store, or a documented one.
+_EXPECTED_ERROR = re.compile(r"Dist\w*Error|RuntimeError: .*gloo|StateError|StoreGone")
+
+
+@dataclass
+class Record:
+    log: Log
+    clean: list  # the clean run's digest after each step
+    copy: tuple | None = None  # the name and digest of the newest usable durable copy
+    output: dict = field(default_factory=dict)  # by the name of its file
+
+    def is_clean(self, mark):
+        return self.clean[mark["step"] : mark["step"] + 1] == [mark["digest"]]
+
+    @functools.cached_property
+    def faults(self):
+        """Those that were delivered, each with its episode and the time until which it explains things."""
+        found = []
+        for fault in self.log.find(note="fault"):
+            at, kind, node = fault["at"], fault["kind"], fault["node"]
+            episode = [each["index"] for each in self.log.find(note="episode") if each["at"] <= at][-1]
+            until = next((each["at"] for each in self.log.find(note="episode") if each["at"] > at), math.inf)
+            healed = [
+                each["at"] for each in self.log.find(note="healed", kind=kind, node=node) if each["at"] > at
+            ]
+            if healed and kind in ABSENCES:  # a link takes that long to be given up and made again
+                until = max(until, healed[0] + NODE_TIMEOUT_S)
+            damaged = (mark for mark in self.log.find(mark="step", node=node) if not self.is_clean(mark))
+            if kind not in IN_SCRIPT or any(at < mark["at"] < until for mark in damaged):
+                found.append(fault | {"episode": episode, "until": until})
+        return found
+
+    def faults_at(self, at):
+        return [fault for fault in self.faults if fault["at"] <= at <= fault["until"]]
+
+    def succeeded(self):
+        return any(each["codes"] and not any(each["codes"].values()) for each in self.log.find(note="ended"))
+
+
+def violations(record):
+    checks = time_is_bounded, weights_are_clean, endings_are_true, blame_is_true, quarantine_is_true
+    return [text for check in (*checks, nothing_is_left, no_traceback_is_ours) for text in check(record)]
+
+
+def time_is_bounded(record):
+    for stuck in record.log.find(note="stuck"):
+        yield f"stuck: gave up on {stuck['waiting_for']}"
+    if not record.succeeded() and not record.log.find(note="stuck"):
+        yield "unfinished: the job never exited 0, though it was run again"
+
+
+def weights_are_clean(record):
+    done = record.log.find(mark="done")
+    for mark in done:
+        if not record.is_clean(mark):
+            yield f"weights: rank {mark['rank']} finished step {mark['step']} with other weights"
+    if record.succeeded():
+        if len({mark["rank"] for mark in done}) < WORLD_SIZE:
+            yield "weights: the job exited 0, though not every rank finished"
+        elif record.copy is None or record.copy[1] != record.clean[done[-1]["step"]]:
+            yield f"copy: the job exited 0 at step {done[-1]['step']}, and the newest copy is {record.copy}"
+
+
+def _explains(fault, incident):
+    kind, evidence = fault["kind"], incident["evidence"]
+    error = evidence.get("error", "")
+    if kind in ("hung-snapshots", "full-snapshots"):
+        return "StateError" in error
+    if incident["cause"] not in CAUSES.get(kind, ()):
+        return False
+    if kind == "nan":  # every rank raises it
+        return "FloatingPointError" in error
+    if kind in ("kill-rank", "freeze-rank"):
+        return incident["culprits"] == [fault["rank"]]
+    if kind in CORRUPTIONS:
+        return incident["culprit_nodes"] == [fault["node"]]
+    if kind.startswith("cut") and incident["node"] == fault["node"] and incident["cause"] == "node_lost":
+        return True  # from where it stands, the others are lost
+    if kind == "kill-store":
+        return not incident["culprits"]
+    return set(incident["culprit_nodes"]) <= {fault["node"]}
+
+
+def _is_explained(record, incident):
+    """Two faults may each explain some of the culprits."""
+    faults = record.faults_at(incident["at"])
+
+    def explained(**part):
+        return any(_explains(fault, incident | part) for fault in faults)
+
+    nodes, ranks = incident["culprit_nodes"], incident["culprits"]
+    by_node = bool(nodes) and all(explained(culprit_nodes=[node]) for node in nodes)
+    return explained() or by_node or (bool(ranks) and all(explained(culprits=[rank]) for rank in ranks))
+
+
+def blame_is_true(record):
+    raised = [each for each in record.log.find(event="incident") if "FloatingPointError" in each["summary"]]
+    if len(raised) > len(record.log.find(mark="nan")):
+        yield "blame: the script raised on NaN more often than NaN was injected"
+    for incident in record.log.find(event="incident"):
+        if not _is_explained(record, incident):
+            faults = [f"{fault['kind']} on {fault['node']}" for fault in record.faults_at(incident["at"])]
+            yield f"blame: {incident['cause']} after {faults}: {incident['summary']}"
+
+
+def endings_are_true(record):
+    """Of each node: when the job ends, and when the node leaves a job that goes on."""
+    for ended in record.log.find(note="ended"):
+        faults = record.faults_at(ended["at"])
+        away = {fault["node"] for fault in faults if fault["kind"] in ABSENCES}
+        leads = {mark["node"] for mark in record.log.find(mark="born", rank=0)[-1:]}
+        for node in ended["waiting"]:
+            if not away & {node, *leads}:
+                yield f"ending: {node} still waits for a job that has ended"
+    for index, entry in enumerate(record.log):
+        if entry.get("event") in ("job_finished", "job_left") and not _is_true_ending(record, entry):
+            yield f"ending: {entry['node']} ended with {entry['exit_code']}: {entry['reason']}"
+        elif entry.get("note") == "exit" and not _is_true_exit(record, index):
+            yield f"ending: {entry['node']} exited with {entry['code']}, and gave no reason"
+
+
+def _is_true_ending(record, ending):
+    code, reason = ending["exit_code"], ending["reason"]
+    kinds = {fault["kind"] for fault in record.faults_at(ending["at"])}
+    if code == 0 or any(stop["at"] < ending["at"] for stop in record.log.find(note="stop")):
+        return True
+    if code == 86:
+        return not kinds.isdisjoint(CORRUPTIONS)
+    if code == 74:  # the last copy needs the folder, and every node with its memory
+        return bool(kinds - {"kill-rank", "freeze-rank", "kill-store", "full-state", *IN_SCRIPT})
+    if "No restarts are left" in reason:
+        return any(
+            incident["summary"].split(" It ran on")[0] in reason
+            for incident in record.log.find(event="incident")
+        )
+    return code == 1 and "Gave up" in reason and not kinds.isdisjoint(ABSENCES)
+
+
+def _is_true_exit(record, index):
+    """The process's code is the one that it has announced, unless we killed or stopped it."""
+    exited = record.log[index]
+    for entry in reversed(record.log[:index]):
+        if entry.get("note") == "stop":
+            return exited["code"] == 0
+        if entry.get("node") != exited["node"]:
+            continue
+        if (
+            entry.get("note") == "fault"
+            and entry["kind"] in ("kill-node", "kill-daemon")
+            and exited["code"] == -9
+        ):
+            return True
+        if entry.get("event") in ("job_finished", "job_left", "job_refused"):
+            return exited["code"] == entry.get("exit_code", 86)
+        if entry.get("note") == "start":
+            break
+    return False
+
+
+def quarantine_is_true(record):
+    corruptions = [fault for fault in record.faults if fault["kind"] in CORRUPTIONS]
+    quarantines = record.log.find(event="node_quarantined")
+
+    def follows(event, fault):
+        return event["node"] == fault["node"] and fault["at"] <= event["at"] <= fault["until"]
+
+    for event in quarantines:
+        if not any(follows(event, fault) for fault in corruptions):
+            yield f"quarantine: {event['node']} is sound: {event['reason']}"
+    for fault in corruptions:
+        if not any(follows(event, fault) for event in quarantines + record.log.find(note="repaired")):
+            yield f"quarantine: {fault['node']} had {fault['kind']}, and was not quarantined"
+
+
+def nothing_is_left(record):
+    for left in record.log.find(note="left"):
+        yield f"left running: {left['commands']}"
+
+
+def no_traceback_is_ours(record):
+    for event in record.log.find(event="internal_error") + record.log.find(event="telemetry_failed"):
+        yield f"traceback: {event['event']} on {event['node']}: {event.get('summary')}"
+    for name, text in record.output.items():
+        for files, error in _tracebacks(text):
+            script = [index for index, file in enumerate(files) if file.endswith("soak/train.py")]
+            called = files[script[-1] :] if script else files  # above the script is only what started it
+            ours = [file for file in called if re.search(r"/hpdaemon/(?!.*(site-packages|tests/))", file)]
+            if ours and not (script and _EXPECTED_ERROR.search(error)):
+                yield f"traceback: in {name}, from {ours[-1]}: {error[:200]}"
+
+
+def _tracebacks(text):
+    """The files and the last line of each chain. Ranks' lines are mixed, and under `serve` they are JSON."""
+    streams = defaultdict(str)
+    for line in text.splitlines():
+        rank = None
+        with contextlib.suppress(ValueError, AttributeError):
+            wrapped = json.loads(line)
+            rank, line = wrapped.get("rank"), wrapped.get("line")
+        if line is not None:
+            prefix, line = re.fullmatch(r"(\[rank\d+\]: )?(.*)", line, re.DOTALL).groups()
+            streams[rank, prefix] += line + "\n"
+    for stream in streams.values():
+        stream = re.sub(r"\n.*\n\n(The above exception|During handling).*\n\nTraceback.*", "", stream)
+        for body, error in re.findall(r"Traceback \(most recent call last\):\n((?: .*\n)+)(.*)", stream):
+            yield re.findall(r'File "(.*?)"', body), error

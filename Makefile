@@ -7,7 +7,7 @@ BENCHMARKS ?= supervision keeper cluster stress hangs snapshots delivery aggrega
 # Without cached bytecode, every rank that a test starts would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-fast test-system test-frameworks test-matrix test-install lint bench clean
+.PHONY: demo test test-fast test-system test-frameworks test-matrix test-install lint soak bench clean
 
 demo: $(VENV)/.base
 	$(BIN)/hpdaemon demo $(ARGS)
@@ -39,6 +39,9 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+soak: $(VENV)/.test
+	$(BIN)/python -m tests.soak $(ARGS)
 
 # The planner is scored against published measurements, which are not in this repository.
 bench: $(VENV)/.test

@@ -29,14 +29,8 @@ class Ending:
     def __init__(self, job: Job) -> None:
         self._job = job
         spec, scheduler = job.spec, [os.environ.get(name) for name in _SCHEDULER_RUN]
-        same = [
-            job.report.node,
-            spec.terms,
-            spec.rendezvous.endpoints,
-            spec.launch.argv,
-            os.getcwd(),
-            scheduler,
-        ]
+        command = spec.terms, spec.rendezvous.endpoints, spec.launch.argv, os.getcwd()
+        same = job.report.node, command, scheduler
         digest = hashlib.sha256(json.dumps(same).encode()).hexdigest()[:16]
         self._path = job.node.settings.state_dir / "daemons" / f"{digest}.ending"
         self._following = job.node.spawn("record of the job's end", self._follow())

@@ -173,6 +173,8 @@ class Job:
         """`find_lead` finds or becomes the lead, and returns soon after the outcome is known."""
         rendezvous = self._spawn(find_lead(self))
         self._spawn(self._tick())
+        if (keys := ", ".join(self.spec.rendezvous.ignored_keys)) and not self.resumed:
+            self.emit("flag_ignored", summary=f"These keys of --rdzv-conf have no effect here: {keys}.")
         if self.report.activity is Activity.PREPARING and self.report.leave_request is None:
             self._spawn(self._prepare(preflight))
         try:

@@ -40,9 +40,7 @@ DAEMON_ARGUMENTS = ["serve", "--daemon"]
 _SERVE_LOCK = f"{LOCKS}serve"
 _RELOAD_CALLER = "reload-caller"
 # What job.json says until the last copy is whole.
-_KILLED_IN_LAST_COPY = (
-    "The ranks succeeded, but the service was killed before it had checked their last copy."
-)
+_KILLED_IN_LAST_COPY = "The ranks succeeded, but the service was killed before it had seen their last copy."
 
 
 @dataclass

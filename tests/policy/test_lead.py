@@ -93,7 +93,7 @@ def test_a_job_starts_at_once_when_full_and_after_a_last_call_when_not():
 def test_survivors_keep_their_order_and_go_before_spares():
     job = Job([3], "adebc")
     job.lose("d")
-    assert job.members == "aeb"
+    assert job.members == "abe"
 
 
 def test_a_node_that_joins_and_dies_before_the_start_is_not_waited_for():

@@ -51,7 +51,8 @@ def why_never_enough(
         return None
     waited_s = now - max(refusal.since for refusal in refusals.values())
     came = staying + len(refusals)
-    if lead in refusals:  # the others can only be told once they have come
+    lacks_lead = lead in refusals and not rules.outlives_lead
+    if lacks_lead:  # the others can only be told once they have come
         over = came >= rules.sizes[-1] or waited_s >= min(AWAIT_OTHERS_S, rules.join_timeout_s)
     else:  # a spare may be about to come
         last_call_s = min(rules.last_call_s, rules.join_timeout_s / 2)
@@ -59,5 +60,5 @@ def why_never_enough(
     if not over:
         return None
     named = list(refusals.values())[:8]
-    needed = why_needed(rules, ", ".join(each.name for each in named), staying, leads=lead in refusals)
+    needed = why_needed(rules, ", ".join(each.name for each in named), staying, leads=lacks_lead)
     return f"{named[0].reason} {needed}"

@@ -305,3 +305,10 @@ def test_a_new_lead_tells_how_ranks_failed_while_there_was_none():
     job = Job([2], "a")
     job.say(report)
     assert job.incidents[0]["summary"].endswith("led the job. Meanwhile on b: Rank 0 crashed.")
+
+
+def test_on_etcd_a_quarantined_lead_leaves_the_job_to_the_others():
+    job = Job([2], "bc", listed=())
+    refuse(job, "a")
+    job.wait(100)
+    assert job.lead.order.phase is Phase.WAIT

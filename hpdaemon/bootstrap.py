@@ -6,6 +6,7 @@ The package is loaded under another name and never put on `sys.path`, so the job
 import importlib
 import importlib.util
 import os
+import signal
 import sys
 
 if sys.version_info < (3, 10):  # noqa: UP036
@@ -22,6 +23,10 @@ def command(python: str, module: str) -> list[str]:
 
 
 def _run() -> None:
+    if parent := os.environ.pop(PARENT_VARIABLE, None):
+        # Slurm and systemd may signal every process of a job. A helper is its parent's to end.
+        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+            signal.signal(number, signal.SIG_IGN)
     folder = os.path.dirname(os.path.abspath(__file__))
     if not getattr(sys.flags, "safe_path", False):
         del sys.path[0]  # this folder, whose `metrics` and `errors` would shadow the job's
@@ -30,7 +35,7 @@ def _run() -> None:
     assert spec.loader is not None
     sys.modules[ALIAS] = package = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(package)
-    if parent := os.environ.pop(PARENT_VARIABLE, None):
+    if parent:
         importlib.import_module(f"{ALIAS}.processes").die_with_ancestor(int(parent))
     importlib.import_module(f"{ALIAS}.{sys.argv.pop(1)}").main()
 

@@ -110,3 +110,8 @@ def test_behind_a_wrapper_script_the_child_runs_and_ends_with_its_caller(child_d
     wrapper.chmod(0o755)
     pid = kill_its_caller([str(wrapper), *CHILD[1:]], child)
     wait_for(lambda: not alive(pid))
+
+
+async def test_a_child_outlives_the_signals_that_a_scheduler_sends_to_every_process(child_does):
+    child_does("import signal as s\nfor n in (s.SIGUSR1, s.SIGUSR2, s.SIGTERM): s.raise_signal(n)")
+    assert (await children.run(*CHILD, timeout_s=60)).code == 0

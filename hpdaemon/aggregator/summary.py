@@ -13,7 +13,8 @@ from .series import Series
 
 STRAGGLER_SHOWN_S = 900.0
 
-_STOPPED = {128 + signal.SIGINT, 128 + signal.SIGTERM, 128 + signal.SIGHUP}
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_STOPPED = {128 + number for number in _STOP_SIGNALS}
 
 
 class RunView:

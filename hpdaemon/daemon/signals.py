@@ -1,10 +1,20 @@
-"""The signals that a daemon takes: those that stop it, and the two that it passes on to the ranks."""
+"""The signals that a daemon takes: those that stop it, and the two warnings that are for the ranks."""
 
 import asyncio
+import math
 import signal
+import time
 from collections.abc import Callable, Iterable
 
+from ..launch.job_signals import REPEAT_S, SPREAD_S
+from ..protocol.cluster import Departure, LeaveRequest
 from .daemon import Daemon
+from .spec import JobSpec
+
+
+def departure(spec: JobSpec) -> Departure:
+    """A job with a fixed list of nodes cannot go on without this one."""
+    return Departure.END if spec.rendezvous.backend in ("alone", "static") else Departure.LEAVE
 
 
 def handle(
@@ -12,26 +22,38 @@ def handle(
 ) -> set[signal.Signals]:
     """Returns those that stop it."""
     loop = asyncio.get_running_loop()
-    interrupted = False
+    taken_at: dict[signal.Signals, float] = {}
+    # A signal to every process comes once more, through the keeper.
+    repeat_s = SPREAD_S if daemon.node.mode == "serve" else REPEAT_S
+
+    def take(number: signal.Signals, act: Callable[[signal.Signals], None]) -> None:
+        if time.monotonic() - taken_at.get(number, -math.inf) >= repeat_s:
+            act(number)
+            taken_at[number] = time.monotonic()
 
     def stop(number: signal.Signals) -> None:
-        nonlocal interrupted
-        if daemon.job is not None and daemon.job.ranks is not None:
-            daemon.job.ranks.expect_signal(number)
-            if interrupted and number == signal.SIGINT:  # a second Ctrl-C
-                daemon.job.ranks.kill()
-        interrupted |= number == signal.SIGINT
         daemon.signalled.set()
-        on_stop(number)
+        if daemon.job is None or (ranks := daemon.job.ranks) is None:
+            on_stop(number)
+            return
+        ranks.take_stop_signal(number, lambda: on_stop(number))
+        if number == signal.SIGINT and number in taken_at:  # a second Ctrl-C
+            ranks.kill()
 
-    def forward(number: signal.Signals) -> None:
-        if daemon.job is not None and daemon.job.ranks is not None:
-            daemon.job.ranks.forward(number)
+    def warn(number: signal.Signals) -> None:
+        if (job := daemon.job) is None or job.ranks is None:
+            return
+
+        def leave(how: str) -> None:
+            reason = f"Stopped by {number.name} on {daemon.node.settings.node}. {how}"
+            job.leave(LeaveRequest(departure(job.spec), 128 + number, reason))
+
+        job.ranks.take_warning(number, leave)
 
     for number in (signal.SIGUSR1, signal.SIGUSR2):
-        loop.add_signal_handler(number, forward, number)
+        loop.add_signal_handler(number, take, number, warn)
     stopping = {signal.SIGTERM, signal.SIGINT, *(signal.Signals[name] for name in stop_signals)}
     for number in stopping:
         if not (number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN):  # under nohup
-            loop.add_signal_handler(number, stop, number)
+            loop.add_signal_handler(number, take, number, stop)
     return stopping

@@ -6,14 +6,17 @@ A daemon that attaches makes the same calls as the one that started them, and ea
 import asyncio
 import contextlib
 import json
+import math
 import os
 import signal
 import time
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from .. import processes
 from ..policy import blame
 from ..policy.restart import PRESUMED_PROGRESS_S
+from ..policy.time_limit import Warned
 from ..protocol import rank as shared
 from ..protocol.cluster import EXIT_FAILED, Certainty, Fault
 from ..protocol.forkserver import Fork, Ping, Sweep
@@ -22,6 +25,7 @@ from .crash_report import OomCounter
 from .environment import rank_argv, rank_environment
 from .event_file import Receiver
 from .forkserver_client import ForkServer, ServerLost, ServerSilent
+from .job_signals import SPREAD_S, JobSignals
 from .launcher import PAGES, Launcher
 from .rank import Rank, RankProcess, RanksState
 from .spec import Placement
@@ -36,6 +40,13 @@ PING_EVERY_S = 2
 
 class Unkillable(Exception):
     pass
+
+
+class _Warning(NamedTuple):
+    number: int
+    at: float
+    step: int
+    on_ended: Callable[[str], None]
 
 
 class Ranks:
@@ -69,6 +80,11 @@ class Ranks:
         self._changed = asyncio.Event()
         self._timers: list[asyncio.TimerHandle] = []
         self._said: set[str] = set()
+        self._job_signals = JobSignals()
+        # While there are any, no exit is judged and no rank is told to stop.
+        self._signals_in_doubt: set[asyncio.Task[bool]] = set()
+        self._stop_signals_taken: set[int] = set()
+        self._warning: _Warning | None = None
         if state.warm is not None:
             self._open_pages()
 
@@ -200,9 +216,40 @@ class Ranks:
 
     # Signals
 
-    def forward(self, number: int) -> None:
-        """Pass a signal to the ranks alone: their children, such as DataLoader workers, would die of it."""
-        processes.send([rank.pid for rank in self.all if rank.alive and rank.pid], number)
+    def take_warning(self, number: int, on_ended: Callable[[str], None]) -> None:
+        """The daemon got SIGUSR1 or SIGUSR2. If ranks end because of it, `on_ended` is told how."""
+        at, step = time.monotonic(), self.step
+
+        def pass_on(ranks: list[Rank], went_to_all: bool) -> None:
+            if not went_to_all:  # to the ranks alone: children, such as DataLoader workers, would die of it
+                processes.send([rank.pid for rank in ranks if rank.alive and rank.pid], number)
+            if (self.state.stopping_since or math.inf) >= at - SPREAD_S:  # or they end for another reason
+                self._warning = _Warning(number, at, (step if went_to_all else self.step) or 0, on_ended)
+
+        self._take_signal(number, pass_on)
+
+    def take_stop_signal(self, number: int, stop: Callable[[], None]) -> None:
+        """The daemon got a signal that stops the job. `stop` is called once it is known who else got it."""
+        at = time.monotonic()
+
+        def pass_on(ranks: list[Rank], went_to_all: bool) -> None:
+            # The first counts as the one that they may have had already, when another node stopped the job.
+            repeated = number in self._stop_signals_taken
+            self._stop_signals_taken.add(number)
+            if went_to_all:
+                self._excuse(ranks, at - SPREAD_S)
+            else:
+                due = [rank for rank in ranks if repeated or number not in rank.our_signals]
+                self._signal([rank for rank in due if rank.signal_sent], number)
+            for rank in ranks:
+                rank.our_signals.add(int(number))
+                rank.signal_sent |= went_to_all
+            self.state.stop_signal = int(number)
+            stop()
+            if self.state.stopping_since is not None:  # a scheduler's grace began with its signal
+                self.state.stopping_since = min(self.state.stopping_since, at)
+
+        self._take_signal(number, pass_on)
 
     def stop(self, number: int = signal.SIGTERM) -> None:
         """Signal each rank's process group now, and SIGKILL everything after the shutdown timeout."""
@@ -210,17 +257,59 @@ class Ranks:
             self.state.stopping_since, self.state.stop_signal = time.monotonic(), int(number)
             self._plan_stop()
 
-    def expect_signal(self, number: int) -> None:
-        """The daemon got this signal. Whoever sent it, as Slurm does, may have sent it to the ranks too."""
-        for rank in self.all:
-            rank.our_signals.add(int(number))
-
     def kill(self) -> None:
         self.stop(signal.SIGKILL)
         self.state.killed = True
         self._signal(self.all, signal.SIGKILL)
 
+    def _take_signal(self, number: int, pass_on: Callable[[list[Rank], bool], None]) -> None:
+        """Call `pass_on` with the ranks that it concerns, and whether its sender has signalled them too."""
+        at = time.monotonic()
+        ranks = [rank for rank in self.all if rank.pid and rank.exited_at >= at - SPREAD_S]
+        if self._server is None or not any(rank.alive for rank in ranks):
+            pass_on(ranks, False)
+            return
+
+        def known(task: asyncio.Task[bool]) -> None:
+            if task.cancelled():
+                return
+            pass_on(ranks, task.result())
+            self._signals_in_doubt.remove(task)
+            self._read_server()
+            self._end_if_warned()
+            if self.stopping:
+                self._plan_stop()
+
+        task = asyncio.create_task(self._job_signals.went_to_all(self._server, number, at))
+        self._signals_in_doubt.add(task)
+        task.add_done_callback(known)
+
+    def _warned(self) -> Warned | None:
+        if (warning := self._warning) is None:
+            return None
+        return Warned(warning.number, time.monotonic() - warning.at, (self.step or 0) - warning.step)
+
+    def _end_if_warned(self) -> None:
+        warning, warned = self._warning, self._warned()
+        if (
+            warning
+            and warned
+            and not self._server_died
+            and (fault := self.fault())
+            and warned.explains(fault)
+        ):
+            self._excuse(self.all, warning.at - SPREAD_S)
+            warning.on_ended(fault.summary)
+
+    def _excuse(self, ranks: list[Rank], since: float) -> None:
+        """Someone else's signal has stopped them, so what they have done since then is no fault."""
+        for rank in ranks:
+            rank.signalled_at = min(rank.signalled_at or math.inf, since)
+
     def _plan_stop(self) -> None:
+        """It may be called again, and signals no rank twice."""
+        if self._signals_in_doubt:
+            return
         number, since = self.state.stop_signal, self.state.stopping_since
         assert since is not None
         timeout_s, loop = self._launcher.spec.shutdown_timeout_s, asyncio.get_running_loop()
@@ -228,12 +317,21 @@ class Ranks:
         failing = [
             rank for rank in unsignalled if blame.certainty(rank.ending()) not in (None, Certainty.SECONDARY)
         ]
-        self._signal([rank for rank in unsignalled if rank not in failing], number)
+        warned = self._warned()
+        if warned and warned.may_be_acting and not self._stop_signals_taken and self.fault() is None:
+            later, delay_s = unsignalled, timeout_s / 2  # they may be saving
+        else:
+            later, delay_s = failing, min(CRASH_OUTPUT_S, timeout_s / 2)
+        self._signal([rank for rank in unsignalled if rank not in later], number)
         self._timers += [
-            loop.call_at(since + min(CRASH_OUTPUT_S, timeout_s / 2), self._signal, failing, number),
+            loop.call_at(since + delay_s, self._signal_once, later, number),
             loop.call_at(since + timeout_s, self.kill),
             loop.call_later(timeout_s + UNKILLABLE_S, self._give_up),
         ]
+
+    def _signal_once(self, ranks: list[Rank], number: int) -> None:
+        if not self._signals_in_doubt:
+            self._signal([rank for rank in ranks if not rank.signal_sent], number)
 
     def _signal(self, ranks: list[Rank], number: int) -> None:
         living = [rank for rank in ranks if rank.alive]
@@ -369,7 +467,13 @@ class Ranks:
             exits = {
                 rank: (-int(signal.SIGKILL), time.monotonic()) for rank in self.all if rank.alive
             } | exits
-        self._note_exits(exits)
+        warning = self._warning and -self._warning.number
+        unexplained = [each for rank, each in exits.items() if not rank.signalled_at and each[0] != warning]
+        expected_until = self._job_signals.expected_until(server, unexplained)
+        if unexplained and time.monotonic() < expected_until:
+            self._timers.append(asyncio.get_running_loop().call_at(expected_until, self._read_server))
+        else:
+            self._note_exits(exits)
 
     def _zombies(self) -> dict[Rank, tuple[int, float]]:
         """Exits that the server cannot report: it is frozen, or a killed rank has a thread that is stuck."""
@@ -381,12 +485,15 @@ class Ranks:
         }
 
     def _note_exits(self, exits: dict[Rank, tuple[int, float]]) -> None:
+        if self._signals_in_doubt:
+            return
         ranks = sorted((rank for rank in exits if rank.alive), key=lambda rank: exits[rank][1])
         for rank in ranks:
             self._launcher.inbox.drain(rank.page_path)
         for rank in ranks:
             rank.code, rank.exited_at = exits[rank]
         if ranks:
+            self._end_if_warned()
             self._on_exits(ranks)
             self._save()
             self._changed.set()

@@ -80,6 +80,7 @@ class Ranks:
         self._changed = asyncio.Event()
         self._timers: list[asyncio.TimerHandle] = []
         self._said: set[str] = set()
+        self._exits_seen: dict[Rank, tuple[int, float]] = {}  # also those that wait to be judged
         self._job_signals = JobSignals()
         # While there are any, no exit is judged and no rank is told to stop.
         self._signals_in_doubt: set[asyncio.Task[bool]] = set()
@@ -275,7 +276,7 @@ class Ranks:
                 return
             pass_on(ranks, task.result())
             self._signals_in_doubt.remove(task)
-            self._read_server()
+            self._note_exits({})
             self._end_if_warned()
             if self.stopping:
                 self._plan_stop()
@@ -467,13 +468,7 @@ class Ranks:
             exits = {
                 rank: (-int(signal.SIGKILL), time.monotonic()) for rank in self.all if rank.alive
             } | exits
-        warning = self._warning and -self._warning.number
-        unexplained = [each for rank, each in exits.items() if not rank.signalled_at and each[0] != warning]
-        expected_until = self._job_signals.expected_until(server, unexplained)
-        if unexplained and time.monotonic() < expected_until:
-            self._timers.append(asyncio.get_running_loop().call_at(expected_until, self._read_server))
-        else:
-            self._note_exits(exits)
+        self._note_exits(exits)
 
     def _zombies(self) -> dict[Rank, tuple[int, float]]:
         """Exits that the server cannot report: it is frozen, or a killed rank has a thread that is stuck."""
@@ -485,9 +480,10 @@ class Ranks:
         }
 
     def _note_exits(self, exits: dict[Rank, tuple[int, float]]) -> None:
-        if self._signals_in_doubt:
-            return
+        self._exits_seen = exits = exits | self._exits_seen
         ranks = sorted((rank for rank in exits if rank.alive), key=lambda rank: exits[rank][1])
+        if self._signals_in_doubt or self._awaits_signal(ranks):
+            return
         for rank in ranks:
             self._launcher.inbox.drain(rank.page_path)
         for rank in ranks:
@@ -497,6 +493,17 @@ class Ranks:
             self._on_exits(ranks)
             self._save()
             self._changed.set()
+
+    def _awaits_signal(self, exited: list[Rank]) -> bool:
+        """Whether what ended them may yet reach the daemon. If so, their exits are looked at again later."""
+        warning = self._warning and -self._warning.number
+        exits = [self._exits_seen[rank] for rank in exited if rank.signalled_at is None]
+        if self._server is None or not (exits := [each for each in exits if each[0] != warning]):
+            return False
+        if (until := self._job_signals.expected_until(self._server, exits)) <= time.monotonic():
+            return False
+        self._timers.append(asyncio.get_running_loop().call_at(until, self._note_exits, {}))
+        return True
 
     def _say_once(self, summary: str) -> None:
         if summary not in self._said:

@@ -4,7 +4,7 @@ import contextlib
 import signal
 
 from ..keeper.interface import Keeper
-from ..protocol.cluster import EXIT_QUARANTINED, Departure, JobRecord, LeaveRequest
+from ..protocol.cluster import EXIT_QUARANTINED, JobRecord, LeaveRequest
 from ..settings import Settings
 from . import signals
 from .commands import Commands
@@ -18,8 +18,7 @@ async def run(spec: JobSpec, settings: Settings) -> int:
     node = daemon.node
     Commands(daemon)
     stopped_by: list[signal.Signals] = []
-    # A job with a fixed list of nodes cannot go on without this one.
-    kind = Departure.END if spec.rendezvous.backend in ("alone", "static") else Departure.LEAVE
+    kind = signals.departure(spec)
 
     def stop(number: signal.Signals) -> None:
         stopped_by.append(number)

@@ -5,6 +5,7 @@ import glob
 import os
 import time
 
+from .. import processes
 from ..protocol import progress
 from ..protocol import rank as shared
 from ..protocol.progress import Progress
@@ -68,7 +69,7 @@ class ProgressReader:
 
 def _allowance(rank: Rank) -> tuple[float, str]:
     """The longest `hpdaemon.allow` that is open in the rank or in a child of it, or its stress round's."""
-    longest = (ROUND_ALLOWANCE_S, "a stress round") if rank.page[progress.IN_ROUND] else (0.0, "")
+    longest = (ROUND_ALLOWANCE_S, "a stress round") if _is_in_round(rank) else (0.0, "")
     if rank.page[progress.ALLOWANCE_AT]:
         for path in glob.glob(f"{glob.escape(rank.page_path)}{progress.ALLOWANCE_SUFFIX}-*"):
             with contextlib.suppress(OSError, ValueError), open(path, errors="replace") as file:
@@ -79,6 +80,14 @@ def _allowance(rank: Rank) -> tuple[float, str]:
         if unfiled_s > longest[0] and os.path.exists(f"/proc/{rank.page[progress.ALLOWED_BY]}"):
             longest = unfiled_s, "`hpdaemon.allow`"
     return longest
+
+
+def _is_in_round(rank: Rank) -> bool:
+    """A rank that has been stopped cannot say that its round is over."""
+    if not rank.page[progress.IN_ROUND] or rank.pid is None:
+        return False
+    status = processes.status(rank.pid)
+    return status is None or status[0] != "T"
 
 
 def timed_steps(rank: Rank, steps: range) -> list[tuple[float, float]]:

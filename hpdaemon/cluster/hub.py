@@ -3,11 +3,14 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Collection
 
 from ..protocol.cluster import Message, Note, Report
 from ..settings.fields import Address
 from .link import Answer, Join, Link, LinkDown, Refused
+
+# A TCPStore client begins with its VALIDATE query.
+_STORE_CLIENT = b"\0"
 
 
 async def dial(address: Address, join: Join, secret: str | None, timeout_s: float) -> Link:
@@ -37,6 +40,16 @@ async def dial(address: Address, join: Join, secret: str | None, timeout_s: floa
     return link
 
 
+async def _readable(source: socket.socket) -> None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(source, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        if source.fileno() >= 0:
+            loop.remove_reader(source)
+
+
 class Hub:
     def __init__(
         self,
@@ -48,8 +61,11 @@ class Hub:
         on_relinked: Callable[[str], None],
         on_lost: Callable[[Join, Link, str], None],
         on_refused: Callable[[str, str], None],
+        on_store_client: Callable[[socket.socket, Collection[str]], Awaitable[None]],
     ) -> None:
+        """`on_store_client` gets a TCPStore client's socket, and the nodes that are known at its address."""
         self._me = me
+        self._on_store_client = on_store_client
         self._secret = secret
         self._timeout_s = timeout_s
         self._on_message = on_message
@@ -58,10 +74,13 @@ class Hub:
         self._on_refused = on_refused
         self._links: dict[str, tuple[Join, Link]] = {}
         self._handlers: set[asyncio.Task[None]] = set()
-        self._server: asyncio.Server | None = None
+        self._nodes_at: dict[str, set[str]] = {}  # by address: every node that has joined from there
+        self._accepting: asyncio.Task[None] | None = None
+        self._listener: socket.socket | None = None
 
     async def open(self, listener: socket.socket) -> None:
-        self._server = await asyncio.start_server(self._accept, sock=listener, backlog=4096)
+        listener.setblocking(False)
+        self._listener, self._accepting = listener, asyncio.create_task(self._accept(listener))
 
     def send(self, node: str, message: Message) -> None:
         if node in self._links:
@@ -73,14 +92,39 @@ class Hub:
             if self._handlers and linger_s:
                 await asyncio.wait(self._handlers, timeout=linger_s)
         finally:
-            if self._server is not None:
-                self._server.close()
+            if self._listener is not None and self._accepting is not None:
+                self._accepting.cancel()
+                asyncio.get_running_loop().remove_reader(self._listener)
+                self._listener.close()
+                self._listener = None
             for handler in self._handlers:
                 handler.cancel()
 
-    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._handlers.add(task := asyncio.create_task(self._serve(Link(reader, writer, self._timeout_s))))
-        task.add_done_callback(self._handlers.discard)
+    async def _accept(self, listener: socket.socket) -> None:
+        while True:
+            await _readable(listener)
+            try:
+                while True:
+                    connection, address = listener.accept()
+                    self._handlers.add(task := asyncio.create_task(self._route(connection, address[0])))
+                    task.add_done_callback(self._handlers.discard)
+            except BlockingIOError:
+                pass
+            except OSError:  # such as a lack of descriptors
+                await asyncio.sleep(0.1)
+
+    async def _route(self, connection: socket.socket, address: str) -> None:
+        """Daemons and the store's clients both speak first, so one byte tells them apart."""
+        with connection:
+            try:
+                async with asyncio.timeout(self._timeout_s):
+                    await _readable(connection)
+                if connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT) == _STORE_CLIENT:
+                    return await self._on_store_client(connection, self._nodes_at.get(address.removeprefix("::ffff:"), ()))
+            except OSError:
+                return
+            own = socket.socket(fileno=connection.detach())
+        await self._serve(Link(*await asyncio.open_connection(sock=own), self._timeout_s))
 
     async def _serve(self, link: Link) -> None:
         with contextlib.closing(link):
@@ -122,6 +166,7 @@ class Hub:
         if old_link is not None:
             old_link.close()
         self._links[join.node] = join, link
+        self._nodes_at.setdefault(link.peer, set()).add(join.node)
         link.send(Answer())
         if earlier == join:
             self._on_relinked(join.node)

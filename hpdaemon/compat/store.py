@@ -1,46 +1,74 @@
-"""Delay a rank's connection to the store until the store listens.
+"""Adapt `init_process_group` to the store that the lead runs.
 
-If rank 0 is 20 ms late, torch's own retry sleeps for 400 to 800 ms, several times the rest of a restart.
-This patches a private function of torch. Where it is missing, a start is only slower.
+These patch private functions of torch. Where one is missing, a rank behaves as it does under torchrun.
 """
 
+import contextlib
 import functools
 import os
-import socket
 import sys
-import time
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from . import private
 
-TIMEOUT_S = 10.0
+#: `True` if the ranks are all clients of a launcher's store. torch reads it.
+SHARED_VARIABLE = "TORCHELASTIC_USE_AGENT_STORE"
+#: MASTER_PORT, a space, and the port of this generation's store. The first may be the link's.
+PORTS_VARIABLE = "HPDAEMON_STORE"
 
 
-def hold_connections() -> None:
+def patch_rendezvous() -> None:
     module: Any = sys.modules.get("torch.distributed.rendezvous")
-    if module is None:  # a build without torch.distributed
+    if module is None or PORTS_VARIABLE not in os.environ:  # no torch.distributed, or rank 0 runs the store
         return
+    dist: Any = sys.modules["torch.distributed"]
     with private("torch.distributed.rendezvous._create_c10d_store"):
         create = module._create_c10d_store
-    ours = os.environ.get("MASTER_PORT")
+    with private("distributed_c10d._update_default_pg"):
+        update_default_group = dist.distributed_c10d._update_default_pg
+    master_port, own_port = map(int, os.environ[PORTS_VARIABLE].split())
+    destroyed: Counter[int] = Counter()  # default groups, by their size
+    last_size: int | None = None
 
     @functools.wraps(create)
-    def create_once_listening(*args: Any, **kwargs: Any) -> Any:
-        if len(args) >= 3 and args[2] != 0 and str(args[1]) == ours:
-            _await_listener(args[0], args[1])
-        return create(*args, **kwargs)
+    def create_store(
+        hostname: str, port: int, rank: int, world_size: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        nonlocal last_size
+        if port != master_port:  # the script's own choice: rank 0 runs a store there, unless there is one
+            try:
+                with _without_launcher_store():
+                    return create(hostname, port, rank, world_size, *args, **kwargs)
+            except RuntimeError as error:
+                if "address already in use" not in str(error).lower():
+                    raise
+            return create(hostname, port, rank, world_size, *args, **kwargs)
+        # A rank that outlives its generation finds this port closed, and so cannot join the next.
+        store = create(hostname, own_port, rank, world_size, *args, **kwargs)
+        last_size = world_size
+        if count := destroyed[world_size]:  # a new group would read the addresses of the one before
+            return dist.PrefixStore(f"hpdaemon/after/{world_size}/{count}", store)
+        return store
 
-    module._create_c10d_store = create_once_listening
+    @functools.wraps(update_default_group)
+    def count_destroyed(group: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal last_size
+        if group is None and last_size is not None:
+            destroyed[last_size] += 1
+            last_size = None
+        return update_default_group(group, *args, **kwargs)
+
+    module._create_c10d_store = create_store
+    dist.distributed_c10d._update_default_pg = count_destroyed
 
 
-def _await_listener(host: str, port: int) -> None:
-    began = time.monotonic()
-    while (waited := time.monotonic() - began) < TIMEOUT_S:
-        try:
-            socket.create_connection((host, port), timeout=1).close()
-        except ConnectionRefusedError:
-            time.sleep(min(0.001 + waited / 20, 0.2))
-        except OSError:
-            return  # torch has its own message for a name or route that fails
-        else:
-            return
+@contextlib.contextmanager
+def _without_launcher_store() -> Iterator[None]:
+    before = os.environ.get(SHARED_VARIABLE, "False")
+    os.environ[SHARED_VARIABLE] = "False"
+    try:
+        yield
+    finally:
+        os.environ[SHARED_VARIABLE] = before

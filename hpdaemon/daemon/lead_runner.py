@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import math
 import os
 import socket
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ..cluster import ports
 from ..policy.lead import Announce, Lead, Save, Tell, WriteRoster
 from ..policy.lead_state import LeadState
 from ..protocol.cluster import Fault, Message, Note, Phase, Report, Roster
 from .handover import Handover
 from .job import Job
+from .store_host import StoreHost
+from .tasks import spawn
 
 if TYPE_CHECKING:
     from ..cluster.hub import Hub
@@ -27,6 +29,8 @@ LINGER_S = 3.0
 
 # The keeper holds it, so that nodes which dial between two daemons wait, and do not take the lead for dead.
 _LISTENER = "lead-listener"
+
+_closing: set[asyncio.Task[None]] = set()
 
 
 @dataclass(frozen=True)
@@ -74,13 +78,13 @@ class LeadRunner:
         self._hub: Hub | None = None
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
-        self._reserved: list[socket.socket] = []
-        self._last_port = 0
+        self._store = StoreHost(job)
         self._warned: dict[str, None] = {}
 
     async def open(self, listener: socket.socket | None = None, me: Join | None = None) -> None:
         job = self._job
         job.leading = self
+        self._store.attach(self.lead.order)
         self._reserve_port()
         job.linked(lambda message: self._soon(self._receive, self._me, message), self._host)
         if listener is not None and me is not None:
@@ -94,6 +98,7 @@ class LeadRunner:
                 on_message=self._receive,
                 on_relinked=self._relinked,
                 on_lost=self._lost,
+                on_store_client=self._store_client,
                 on_refused=lambda peer, why: self._warn_once(
                     "node_refused", f"Refused a node at {peer}. {why}"
                 ),
@@ -112,8 +117,9 @@ class LeadRunner:
             self._job.unlinked(time.monotonic())
             if self._timer is not None:
                 self._timer.cancel()
-            for reserved in self._reserved:
-                reserved.close()
+            self._store.detach()
+            if not self._job.outcome.done():  # else the launcher is about to close it
+                spawn(_closing, self._close_store_when_idle(), lambda error: self._job.node.report_bug("store", error))
             if self._hub is not None:
                 await self._hub.close()
 
@@ -169,6 +175,13 @@ class LeadRunner:
         self.lead.lost(join.node, link.heard_at, time.monotonic())
         self._act()
 
+    async def _store_client(self, client: socket.socket, nodes: Collection[str]) -> None:
+        """A machine whose nodes are all out of the generation may still run the ranks of an earlier one."""
+        with contextlib.suppress(OSError):
+            is_local = client.getpeername()[0] == client.getsockname()[0]
+            if is_local or not nodes or not self.lead.assignments.keys().isdisjoint(nodes):
+                await self._job.launcher.store.hand_over(client)
+
     def send(self, node: str, message: Message) -> None:
         if node == self._me:
             self._soon(self._job.receive, message)
@@ -177,12 +190,14 @@ class LeadRunner:
 
     def _act(self) -> None:
         actions, self.lead.actions = self.lead.actions, []
+        if actions:
+            self._store.follow(self.lead.order)
         for action in actions:
             match action:
                 case Save():
                     self._handover.save(SavedLead(self.lead.state(), self._host, self._roster))
                 case Tell(node, order):
-                    self.send(node, order)
+                    self.send(node, self._store.with_master_port(order))
                 case Announce("incident", fields):
                     self._job.announce_incident(fields)
                 case Announce(event, fields):
@@ -191,27 +206,23 @@ class LeadRunner:
                     self.on_roster(members)
         if actions and self.lead.order.phase is Phase.STOP:
             self._reserve_port()
+        elif self.lead.order.phase is Phase.WAIT and not self.lead.store_port and actions:
+            self._soon(self.tick)  # the last store's port has just become free
         if self._timer is not None:
             self._timer.cancel()
         if (deadline := self.lead.deadline(time.monotonic())) < math.inf:
             self._timer = self._loop.call_at(deadline, self.tick)
 
     def _reserve_port(self) -> None:
-        """Keep a port ready for the next generation's store: another each time, where there is a choice."""
-        rendezvous, allowed = self._job.spec.rendezvous, self._job.node.settings.store_ports
-        if rendezvous.backend == "alone" and rendezvous.port:
-            self.lead.store_port = rendezvous.port
-        if self.lead.store_port:
-            return
-        choices = sorted(allowed, key=lambda port: port <= self._last_port) if allowed else [0]
-        if (reserved := ports.reserve(choices)) is None:
-            if self.lead.order.phase is Phase.WAIT:
-                self._warn_once("waiting", "Waiting for a free port in HPD_STORE_PORTS.")
-            return
-        self._reserved.append(reserved)
-        if len(self._reserved) > 2:  # the running generation's and the next one's
-            self._reserved.pop(0).close()
-        self.lead.store_port = self._last_port = reserved.getsockname()[1]
+        """Keep a port ready for the next generation's store."""
+        self.lead.store_port = self.lead.store_port or self._store.next_port()
+        if not self.lead.store_port and self.lead.order.phase is Phase.WAIT:
+            self._warn_once("waiting", "Waiting for a free port in HPD_STORE_PORTS.")
+
+    async def _close_store_when_idle(self) -> None:
+        await self._job.idle.wait()
+        if self._job.leading is None:
+            self._job.launcher.store.close()
 
     def _warn_once(self, event: str, summary: str) -> None:
         """Once for each text: a node that is refused may try again for ever."""

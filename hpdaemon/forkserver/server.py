@@ -5,6 +5,7 @@ shared memory, and exits.
 """
 
 import contextlib
+import importlib.util
 import os
 import resource
 import select
@@ -51,7 +52,7 @@ class _Server:
         self._setup = setup
         self._argv = argv
         self._preload = preload
-        self._state = ServerState({}, {}, helper_exits={})
+        self._state = ServerState({}, {}, helper_exits={}, has_torch=importlib.util.find_spec("torch") is not None)
         self._helpers: dict[int, str | None] = {}  # by pid: the module, or None once it has been killed
         self._unsent = True  # while no daemon reads, only the newest state waits
         self._scratch = {setup.scratch}

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Collection, Mapping
 
+from ..compat import store
 from ..protocol import systemd
 from ..protocol.rank import GENERATION_VARIABLE
 from .spec import LaunchSpec, Placement
 
 # A rank that inherited these could feed the watchdog or read our credentials.
-_DAEMON_ONLY = (*systemd.VARIABLES, "CREDENTIALS_DIRECTORY", "HPD_COMMAND")
+_DAEMON_ONLY = (*systemd.VARIABLES, "CREDENTIALS_DIRECTORY", "HPD_COMMAND", store.PORTS_VARIABLE)
 
 
 def job_environment(
@@ -27,7 +28,6 @@ def job_environment(
         "TORCHELASTIC_MAX_RESTARTS": str(spec.max_restarts),
         "TORCHELASTIC_RUN_ID": spec.run_id,
         "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(spec.stop_signals),
-        "TORCHELASTIC_USE_AGENT_STORE": "False",  # rank 0 hosts the store, so each generation's is fresh
     }
 
 
@@ -43,10 +43,13 @@ def rank_environment(
         "ROLE_WORLD_SIZE": place.world_size,
         "GROUP_WORLD_SIZE": place.nodes,
         "MASTER_ADDR": place.store_host,
-        "MASTER_PORT": place.store_port,
+        "MASTER_PORT": place.master_port or place.store_port,
+        store.SHARED_VARIABLE: bool(place.master_port),
         "TORCHELASTIC_RESTART_COUNT": place.generation,
         GENERATION_VARIABLE: place.generation,
     }
+    if place.master_port:
+        values[store.PORTS_VARIABLE] = f"{place.master_port} {place.store_port}"
     if spec.virtual_local_rank:
         visible = inherited.get(variable := devices_variable(inherited))
         device = local_rank if visible is None else visible.split(",")[local_rank].strip()

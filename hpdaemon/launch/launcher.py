@@ -23,6 +23,7 @@ from .forkserver_client import LINK, REQUEST_TIMEOUT_S, ForkServer, ServerLost, 
 from .inbox import Inbox
 from .output import Console, Output, new_run_folder
 from .spec import LaunchSpec
+from .store import Store
 
 # With daemon and keeper dead, new ones may be about to start, and must not find the old ranks on the devices.
 ORPHAN_GRACE_S = 2.0
@@ -57,6 +58,7 @@ class LauncherState:
     server: ServerProcess | None = None
     cold_for: int | None = None  # the fingerprint of the options under which warm starts have failed
     said_cold: str | None = None
+    has_torch: bool = True  # the fork server's Python, which can then run the store
 
 
 class Launcher:
@@ -79,6 +81,7 @@ class Launcher:
         self.emit = emit
         self.output = Output(spec, options.console, keeper, state.run_folder)
         self.environment = job_environment(spec, os.environ, options.secrets)
+        self.store = Store(keeper, lambda: self._server)
         self._congested = congested
         self._save = save
         self._inbox: Inbox | None = None
@@ -145,12 +148,17 @@ class Launcher:
             self._save()
 
     async def server_for(self, variables: Collection[str]) -> tuple[ForkServer, bool]:
-        """A server that holds no outdated code, and whether ranks with these variables can start warm."""
+        """A server that holds no outdated code, and whether ranks with these variables can start warm.
+
+        On the lead it has forked the generation's store.
+        """
         was_silent = False
         while True:
             server = await self._ready_server()
             try:
                 answer = await server.ask(Check(list(variables) if self._preload is not None else []))
+                if not answer.stale:
+                    await self.store.start(server)
             except ServerLost:
                 continue
             except ServerSilent:
@@ -199,6 +207,7 @@ class Launcher:
                 os.unlink(path)
 
     async def close(self) -> None:
+        self.store.close()
         await self._kill_server()
         if self._inbox is not None:
             self._inbox.close()
@@ -228,6 +237,7 @@ class Launcher:
                 why_cold = failure
             if why_cold:  # only now: if no server starts at all, the cause is not the imports
                 self._say_cold(why_cold)
+            self.state.has_torch = server.state.has_torch
             return server
 
     async def _imported(self, server: ForkServer) -> str | None:

@@ -88,5 +88,6 @@ class ServerState(NamedTuple):
     cold: str | None = None  # from Check: why the ranks must start cold
     fork_errno: int = 0  # of the last Fork or StartHelper
     sweeping: bool = False
+    has_torch: bool = True
     signals: tuple[tuple[int, float], ...] = ()  # the last that the server got itself, with monotonic times
     helper_exits: dict[str, int] = {}  # noqa: RUF012  # by module: the code of its last helper, once ended

@@ -26,7 +26,7 @@ def install() -> Callable[[BaseException | None], None]:
     process = runtime.current()
     instances.mark_start()
     process.count_steps(setup["metrics_interval"])
-    when_imported("torch", _hold_connections)
+    when_imported("torch", _patch_rendezvous)
     page_path = os.environ[shared.PAGE_VARIABLE]
     reload.follow(process, page_path, supervised.start(setup["stress"]))
     MonitorThread(process).start(page_path)
@@ -35,11 +35,11 @@ def install() -> Callable[[BaseException | None], None]:
     return CrashWriter(process, page_path).write
 
 
-def _hold_connections() -> None:
+def _patch_rendezvous() -> None:
     try:
-        store.hold_connections()
+        store.patch_rendezvous()
     except Unavailable as error:
-        runtime.feature_off("fast_connect", "A restart may take up to a second longer", error)
+        runtime.feature_off("fast_connect", "`init_process_group` works only once, and only on MASTER_PORT", error)
 
 
 def main() -> None:

@@ -26,8 +26,12 @@ class Rig:
             on_message=lambda node, message: self.heard.put_nowait(message),
             on_relinked=self.heard.put_nowait,
             on_lost=lambda join, _, why: self.heard.put_nowait(why),
+            on_store_client=self.store_client,
             on_refused=lambda peer, why: self.heard.put_nowait(why),
         )
+
+    async def store_client(self, client, nodes):
+        self.heard.put_nowait((client.recv(100), set(nodes)))
 
     async def relay(self, reader, writer):
         async def copy(source, sink, change):
@@ -61,6 +65,16 @@ async def test_a_report_arrives_as_it_was_sent_and_the_secret_never_travels(rig)
         node.send(report)
         assert await rig.heard.get() == report
     assert SECRET.encode() not in rig.recorded
+
+
+async def test_a_client_of_the_store_is_passed_on_unread_with_the_nodes_at_its_address(rig):
+    with contextlib.closing(await dial(rig.address, NODE, SECRET, 30)):
+        for source, nodes in (("127.0.0.1", {"b"}), ("127.0.0.2", set())):
+            reader, writer = await asyncio.open_connection(*rig.direct, local_addr=(source, 0))
+            with contextlib.closing(writer):
+                writer.write(b"\0query")
+                assert await rig.heard.get() == (b"\0query", nodes)
+                assert await reader.read() == b""
 
 
 async def test_a_recorded_conversation_cannot_be_played_again(rig):

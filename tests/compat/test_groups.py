@@ -105,13 +105,16 @@ def test_without_timeouts_calls_are_still_described(groups, features_off, monkey
 def test_the_function_that_connects_to_the_store_is_patched_if_it_is_there(features_off, monkeypatch):
     module = importlib.import_module("torch.distributed.rendezvous")
     monkeypatch.setattr(module, "_create_c10d_store", original := module._create_c10d_store)
-    startup._hold_connections()
+    c10d = importlib.import_module("torch.distributed.distributed_c10d")
+    monkeypatch.setattr(c10d, "_update_default_pg", c10d._update_default_pg)
+    monkeypatch.setenv(store.PORTS_VARIABLE, "1 2")
+    startup._patch_rendezvous()
     assert (module._create_c10d_store.__wrapped__, features_off()) == (original, [])
 
     monkeypatch.delattr(module, "_create_c10d_store")
     with pytest.raises(Unavailable, match=r"torch \d.* lacks .*_create_c10d_store"):
-        store.hold_connections()
-    startup._hold_connections()
+        store.patch_rendezvous()
+    startup._patch_rendezvous()
     assert features_off() == ["fast_connect"]
 
 

@@ -120,7 +120,9 @@ class Hub:
                 async with asyncio.timeout(self._timeout_s):
                     await _readable(connection)
                 if connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT) == _STORE_CLIENT:
-                    return await self._on_store_client(connection, self._nodes_at.get(address.removeprefix("::ffff:"), ()))
+                    nodes = self._nodes_at.get(address.removeprefix("::ffff:"), ())
+                    await self._on_store_client(connection, nodes)
+                    return
             except OSError:
                 return
             own = socket.socket(fileno=connection.detach())

@@ -33,9 +33,7 @@ def patch_rendezvous() -> None:
     last_size: int | None = None
 
     @functools.wraps(create)
-    def create_store(
-        hostname: str, port: int, rank: int, world_size: int, *args: Any, **kwargs: Any
-    ) -> Any:
+    def create_store(hostname: str, port: int, rank: int, world_size: int, *args: Any, **kwargs: Any) -> Any:
         nonlocal last_size
         if port != master_port:  # the script's own choice: rank 0 runs a store there, unless there is one
             try:

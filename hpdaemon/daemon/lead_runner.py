@@ -119,7 +119,11 @@ class LeadRunner:
                 self._timer.cancel()
             self._store.detach()
             if not self._job.outcome.done():  # else the launcher is about to close it
-                spawn(_closing, self._close_store_when_idle(), lambda error: self._job.node.report_bug("store", error))
+                spawn(
+                    _closing,
+                    self._close_store_when_idle(),
+                    lambda error: self._job.node.report_bug("store", error),
+                )
             if self._hub is not None:
                 await self._hub.close()
 

@@ -42,7 +42,7 @@ class StoreHost:
         self._reserved.append(reserved)
         if len(self._reserved) > 2:  # the running generation's and the next one's
             self._reserved.pop(0).close()
-        self._last_port = reserved.getsockname()[1]
+        self._last_port = int(reserved.getsockname()[1])
         return self._last_port
 
     def follow(self, order: Order) -> None:
@@ -60,12 +60,12 @@ class StoreHost:
                 self._store.open(generation, listener)
 
     def with_master_port(self, order: Order) -> Order:
-        """With static rendezvous it is the link's port, as under torchrun. The hub passes clients on."""
+        """As under torchrun, static rendezvous makes it the link's port, unless HPD_STORE_PORTS is set."""
         if self._store.generation != order.record.generation:
             return order
         rendezvous = self._job.spec.rendezvous
-        port = rendezvous.endpoints[0].port if rendezvous.backend == "static" else order.store_port
-        return replace(order, master_port=port)
+        shared = rendezvous.backend == "static" and not self._job.node.settings.store_ports
+        return replace(order, master_port=rendezvous.endpoints[0].port if shared else order.store_port)
 
     def _died(self, error: str | None) -> None:
         job, generation = self._job, self._store.generation

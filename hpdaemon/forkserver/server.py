@@ -52,7 +52,9 @@ class _Server:
         self._setup = setup
         self._argv = argv
         self._preload = preload
-        self._state = ServerState({}, {}, helper_exits={}, has_torch=importlib.util.find_spec("torch") is not None)
+        self._state = ServerState(
+            {}, {}, helper_exits={}, has_torch=importlib.util.find_spec("torch") is not None
+        )
         self._helpers: dict[int, str | None] = {}  # by pid: the module, or None once it has been killed
         self._unsent = True  # while no daemon reads, only the newest state waits
         self._scratch = {setup.scratch}

@@ -64,7 +64,8 @@ class Store:
         while generation is not None and generation == self.generation:
             if self._link is not None:
                 with contextlib.suppress(OSError):
-                    return packets.send(self._link, Connection(), [client.fileno()])
+                    packets.send(self._link, Connection(), [client.fileno()])
+                    return
             await asyncio.sleep(_RETRY_S)
 
     def close(self) -> None:

@@ -39,7 +39,9 @@ def _patch_rendezvous() -> None:
     try:
         store.patch_rendezvous()
     except Unavailable as error:
-        runtime.feature_off("fast_connect", "`init_process_group` works only once, and only on MASTER_PORT", error)
+        runtime.feature_off(
+            "fast_connect", "`init_process_group` works only once, and only on MASTER_PORT", error
+        )
 
 
 def main() -> None:

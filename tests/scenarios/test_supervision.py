@@ -60,7 +60,7 @@ def test_ranks_get_what_torchrun_gives_them(daemons):
         assert rank == theirs[prefix]
         assert mine["TORCHELASTIC_ERROR_FILE"].endswith(f"attempt_0/{prefix[-2]}/error.json")
         differing = {name for name in reference if mine.get(name) != reference[name]}
-        assert differing <= {"HPD_EVENT_LOG", "TORCHELASTIC_ERROR_FILE", "TORCHELASTIC_USE_AGENT_STORE"}
+        assert differing <= {"HPD_EVENT_LOG", "TORCHELASTIC_ERROR_FILE"}
         added = {
             name: mine[name] for name in mine.keys() - reference.keys() if not name.startswith("HPDAEMON_")
         }

@@ -12,12 +12,13 @@ time.sleep(random.uniform(0, float(os.environ.get("LOOP_SKEW_S", 0))))
 dist.init_process_group("gloo")
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+port = os.environ.get("HPDAEMON_STORE", os.environ["MASTER_PORT"]).split()[-1]  # differs between generations
 about = {
     "generation": int(os.environ["TORCHELASTIC_RESTART_COUNT"]),
     "node": os.environ.get("HPD_NODE"),
     "rank": dist.get_rank(),
     "world": dist.get_world_size(),
-    "store": f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}",
+    "store": f"{os.environ['MASTER_ADDR']}:{port}",
     "pid": os.getpid(),
 }
 done = torch.zeros(1)

@@ -132,13 +132,16 @@ class ForkServer:
 
     def _kill(self, running: bool) -> None:
         pid, deadline = self.process.pid, time.monotonic() + KILL_TIMEOUT_S
+        killed = []
         if running:
             processes.send([pid], signal.SIGSTOP)  # so that orphans still come to it while we look
-            processes.send([*processes.descendants(pid), pid], signal.SIGKILL)
+            killed = processes.descendants(pid)
+            processes.send([*killed, pid], signal.SIGKILL)
         while time.monotonic() < deadline:
             orphans = [] if running else processes.started_with(MARK_VARIABLE, self.process.mark)
             processes.send(orphans, signal.SIGKILL)
-            if not orphans and (self._child is None or self._child.poll() is not None):
+            killed = [each for each in killed if (status := processes.status(each)) and status[0] != "Z"]
+            if not orphans and not killed and (self._child is None or self._child.poll() is not None):
                 return
             time.sleep(0.005)
 

@@ -26,7 +26,7 @@ class ClusterSettings(BaseModel):
     cluster_secret_file: SecretFile | None = Field(None, description="A file that holds that secret")
     node_timeout: Duration = Field(15.0, ge=0.5, description="Silence after which a node counts as lost")
     node_unit: int = Field(1, ge=1, description="An elastic job runs on a multiple of this many nodes")
-    store_ports: Ports | None = Field(None, description="The ports that rank 0's store may use")
+    store_ports: Ports | None = Field(None, description="The ports that the store may use")
     quarantine_after: int = Field(0, ge=0, description="Incidents that quarantine a node; 0 is never")
     etcd_username: str | None = Field(None, description="The user for etcd")
     etcd_password: SecretStr | None = Field(None, description="That user's password")

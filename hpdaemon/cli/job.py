@@ -86,6 +86,7 @@ def job_from(argv: Sequence[str], settings: Settings, *, wait_for_ever: bool = F
         output=_output(flags, ranks),
         cpus=_cpus(flags.get("numa-binding"), ranks, python or sys.executable),
         exit_barrier_timeout_s=seconds(barrier) if barrier else None,
+        stop_grace_s=None if timeout else LaunchSpec.shutdown_timeout_s,
     )
     if settings.nccl_capture and launch.output.log_dir == os.devnull:
         raise UsageError("HPD_NCCL_CAPTURE needs a log folder, but --log-dir is /dev/null.")

@@ -8,6 +8,7 @@ from .watchers.base import JobView, Watcher
 from .watchers.exit_barrier import ExitBarrier
 from .watchers.hangs import Hangs
 from .watchers.incident_files import IncidentFiles
+from .watchers.last_copy import LastCopy
 from .watchers.losses import Losses
 from .watchers.snapshot_memory import SnapshotMemory
 from .watchers.stragglers import Stragglers
@@ -18,7 +19,8 @@ from .watchers.verdicts import Verdicts
 def watchers_for(job: JobView) -> list[Watcher]:
     memory = SnapshotMemory(job)
     taints = Taints(job, memory)
-    watchers = [memory, taints, Verdicts(job, taints), Hangs(job), Losses(job), IncidentFiles(job)]
+    watchers = [memory, LastCopy(job, memory), taints, Verdicts(job, taints)]  # they finish in this order
+    watchers += [Hangs(job), Losses(job), IncidentFiles(job)]
     if job.spec.rendezvous.backend != "alone":
         watchers.append(ExitBarrier(job))
     if job.node.settings.stragglers:

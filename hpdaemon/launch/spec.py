@@ -36,6 +36,7 @@ class LaunchSpec:
     output: OutputSpec = field(default_factory=OutputSpec)
     cpus: tuple[frozenset[int], ...] = ()  # by local rank; empty if ranks are not bound
     exit_barrier_timeout_s: float | None = None  # None: wait for the other nodes however long they take
+    stop_grace_s: float | None = None  # from a stop signal to the exit; None if --shutdown-timeout is given
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import errno
 import importlib
+import os
+import socket
+import struct
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -13,10 +18,11 @@ from typing import NamedTuple
 
 from .. import runtime
 from ..policy import snapshot_choice as policy
+from ..protocol import rank as shared
 from ..protocol.saved_state import Key, drafts_of, names_in
-from ..protocol.taints import Taint
+from ..protocol.taints import Taint, is_suspect
 from . import folder as folders
-from . import folder_worker
+from . import folder_worker, sharing
 from .errors import Cancelled, Unresponsive
 from .folder_worker import FolderWorker
 from .slots import Slot, holding, non_finite_in, slot_with
@@ -26,6 +32,9 @@ from .worker import Worker
 REMEMBERED_COPIES = 8
 # Background work on the folder is reported after this long without progress.
 WARN_AFTER_S = 20.0
+
+#: For each snapshot that was to be written: None, or why that failed.
+Results = dict[Key, str | None]
 
 
 class Destination(NamedTuple):
@@ -41,6 +50,7 @@ class Destination(NamedTuple):
             folders.fence(self.folder, self.restore_id)
             for taint in self.taints:
                 taint.record(self.folder)
+            sharing.leave_mark(self.folder, self.restore_id)
         except OSError as error:
             self.report_unwritable(reason(error))
 
@@ -48,8 +58,8 @@ class Destination(NamedTuple):
         summary = f"Copies cannot be written to {self.folder}: {why}. Training goes on."
         self.emit("state_not_copied", "error", summary=summary)
 
-    def write(self, slot: Slot, cancelled: threading.Event) -> bool:
-        """Whether this rank's part is on disk. A failure is reported, and never raised."""
+    def write(self, slot: Slot, cancelled: threading.Event) -> str | None:
+        """None once this rank's part is on disk, else why it is not. A failure is reported, never raised."""
         assert slot.label is not None
         key, began = slot.label.key, time.monotonic()
         path = self.folder / str(key)
@@ -70,20 +80,21 @@ class Destination(NamedTuple):
                 with contextlib.suppress(OSError):  # the next copy tries again
                     folders.prune(self.folder, self.keep, self.taints)
         except Cancelled:
-            return False
+            return "the process is ending"
         except Exception as error:
             summary = f"Step {key.step} cannot be copied to {self.folder}: {reason(error)}."
             summary += " Earlier copies are whole."
             self.emit("state_not_copied", "error", saved_step=key.step, summary=summary)
-            return False
-        return True
+            return reason(error)
+        return None
 
-    def write_newest(self, ranks: Sequence[Sequence[Slot]]) -> None:
+    def write_newest(self, ranks: Sequence[Sequence[Slot]], *, fall_back: bool = True) -> Results:
         """Write from these ranks' slots what a restore or a rollback may need, and the folder lacks.
 
-        Ranks elsewhere may lack the newest snapshot. If its copy stays incomplete, the one before is
-        written too.
+        Ranks elsewhere may lack the newest snapshot. If its copy stays incomplete, then with `fall_back` the
+        one before is written too.
         """
+        results: Results = {}
         held = policy.in_common([holding(slots) for slots in ranks])
         non_finite = {key for slots in ranks for key in non_finite_in(slots)}
         for key in policy.usable(held, self.taints, non_finite):
@@ -93,16 +104,20 @@ class Destination(NamedTuple):
                 found = []  # the write will say what is wrong
             copies = {copy.key: copy.verified for copy in found}
             non_finite |= {copy.key for copy in found if copy.non_finite}  # also on ranks elsewhere
+            if not fall_back:  # as if the other ranks had added their parts
+                copies = {done: [*held[done]] for done in results} | copies
             if key in policy.to_keep(copies | {key: [*held[key]]}, self.taints, 1, non_finite):
-                self._write_all([slot_with(key, slots) for slots in ranks])
+                results[key] = self._write_all([slot_with(key, slots) for slots in ranks])
+        return results
 
-    def _write_all(self, slots: list[Slot]) -> None:
+    def _write_all(self, slots: list[Slot]) -> str | None:
         never = threading.Event()
         if len(slots) == 1:  # an interpreter that is ending starts no threads
-            self.write(slots[0], never)
-            return
+            return self.write(slots[0], never)
         with ThreadPoolExecutor(len(slots)) as pool:
-            list(pool.map(lambda slot: self.write(slot, never), slots))
+            problems = filter(None, pool.map(lambda slot: self.write(slot, never), slots))
+            # A rank that fails removes the draft, and the others then miss their files.
+            return min(problems, key=lambda problem: problem == os.strerror(errno.ENOENT), default=None)
 
 
 class Copier:
@@ -130,12 +145,21 @@ class Copier:
         self._interval_s = interval_s
         self._fresh_at = fresh_at
         self._tried: Key | None = None
+        self._last_save: Key | None = None
+        # One rank of each node finds out. Rank 0's folder is the job's.
+        self._checks_sharing = rank != 0 and os.environ.get("LOCAL_RANK", "0") == "0"
+        self._clears_drafts = rank == 0
         self._cancelled = threading.Event()
         self._worker = FolderWorker()
         self._watchdog = Worker("hpdaemon-copies")
         self._fencing = self._worker.submit(to.fence) if rank == 0 and not fenced else None
         if rank == 0:
             self._submit(lambda: folders.empty_trash(to.folder))
+
+    def note_save(self, key: Key) -> None:
+        """Also for a snapshot that is then skipped. The daemon reads it once this rank has ended."""
+        self._last_save = key
+        struct.pack_into("3q", runtime.current().page, 8 * shared.SAVED_KEY, *key)
 
     def is_due(self) -> bool:
         """Call it in the script's thread."""
@@ -154,12 +178,14 @@ class Copier:
         self.copying = self._tried = label.key
 
         def copy() -> None:
-            if self._rank == 0:
+            if self._clears_drafts:
                 self._clear_drafts(label.key)
-            if self.to.write(slot, self._cancelled):
+            if written := self.to.write(slot, self._cancelled) is None:
                 recent = sorted(self.copied.items())[1 - REMEMBERED_COPIES :]
                 self.copied = dict(recent) | {label.key: set(label.verified)}
             self.copying = None
+            if written and self._checks_sharing:
+                self._check_sharing(label.key)
 
         self._submit(copy)
 
@@ -179,14 +205,27 @@ class Copier:
         except (OSError, Unresponsive) as error:
             announce("state_not_copied", "error", summary=taint.message(to.folder, reason(error)))
 
-    def write_last(self, slots: Sequence[Slot]) -> None:
+    def write_last(self, slots: Sequence[Slot], *, decides_exit_code: bool = False) -> None:
         """What a daemon would do when its ranks have ended."""
         self._cancelled.set()
+        to, last, results = self.to, self._last_save, {}
+        why: str | None = "its snapshot was skipped"
         try:
-            self._worker.run(lambda: self.to.write_newest([slots]), folder_worker.LONG_TIMEOUT_S)
+            results = self._worker.run(lambda: to.write_newest([slots]), folder_worker.LONG_TIMEOUT_S)
         except Unresponsive as error:
-            summary = f"The last copy cannot be written to {self.to.folder}: {error}. Earlier ones are whole."
+            why = str(error)
+            summary = f"The last copy cannot be written to {to.folder}: {why}. Earlier ones are whole."
             announce("state_not_copied", "error", summary=summary)
+        # Under a daemon this code would count as a crash, and the daemon exits with it anyway.
+        if last is None or not decides_exit_code or runtime.current().supervised:
+            return
+        if (why := results.get(last, why)) and not is_suspect(last, holding(slots).get(last, ()), to.taints):
+            copied = max(self.copied, default=None)
+            summary = f"Exit code {os.EX_IOERR}. The final state could not be written to {to.folder}: {why}."
+            summary += f" Trained to step {last.step}"
+            summary += f", and this rank's last copy is of step {copied.step}." if copied else "."
+            announce("state_not_copied", "error", saved_step=last.step, summary=summary)
+            _exit_later_with(os.EX_IOERR)
 
     def stop(self, timeout_s: float) -> None:
         """Cancel a copy that is under way, and wait for that unless the folder does not answer."""
@@ -211,6 +250,17 @@ class Copier:
         self._watchdog.submit(watch)
         return future
 
+    def _check_sharing(self, key: Key) -> None:
+        self._checks_sharing = False
+        if sharing.is_unshared(self.to.folder, self.to.restore_id, key, self._cancelled):
+            self._clears_drafts = True  # or they would fill this node's disk
+            summary = (
+                f"{self.to.folder} is not shared: rank {self._rank} on {socket.gethostname()} does not see "
+                "what rank 0 has written there, so no copy can become whole. Mount the same folder as "
+                "HPD_SNAPSHOT_DIR on every node."
+            )
+            announce("state_not_copied", "error", saved_step=key.step, summary=summary)
+
     def _clear_drafts(self, present: Key) -> None:
         """Remove the drafts of earlier copies, which some rank failed to finish."""
         drafts = drafts_of(self.to.folder, self.to.restore_id)
@@ -225,6 +275,12 @@ def load_writer() -> None:
     """Import `writing` only when needed: importing torch.distributed.checkpoint would slow every restart."""
     with contextlib.suppress(Exception):  # as with no usable temp folder; the write reports it
         importlib.import_module(".writing", __package__)
+
+
+def _exit_later_with(code: int) -> None:
+    """`atexit` cannot set the exit code. libc's handlers run once Python has flushed and closed all else."""
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(code), None)
 
 
 def reason(error: BaseException) -> str:

@@ -21,11 +21,16 @@ LONG_TIMEOUT_S = 60.0
 CHUNK_BYTES = 2**20
 POLL_S = 0.1
 
+#: Called on progress in any thread, with `next_may_take_s`.
+listeners: list[Callable[[float], None]] = []
+
 _thread = threading.local()
 
 
 def note_progress(*, next_may_take_s: float = 0.0) -> None:
-    """`next_may_take_s` is added to the timeout until the next call. In other threads it does nothing."""
+    """`next_may_take_s` is added to the timeout until the next call."""
+    for listener in listeners:
+        listener(next_may_take_s)
     if (worker := getattr(_thread, "worker", None)) is not None:
         worker.progress = worker.progress[0] + 1, next_may_take_s
 

@@ -62,6 +62,8 @@ class Saver:
             return
         self._serial += 1
         key, size = Key(self._restore_id, self._serial, step), capture.nbytes + len(text)
+        if self._copier is not None:
+            self._copier.note_save(key)
         slot, usable_slots = self._free_slot(plan.keep, size)
         if slot is not None:
             events = slot.fill(capture, text)

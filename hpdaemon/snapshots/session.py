@@ -79,7 +79,7 @@ class Session:
         held = RankSnapshots(found.whole, non_finite=found.non_finite)
         self._saver = Saver(found.restore_id, agreement, self._slots, held, self._copier, check)
         runtime.current().attached.setdefault("round_listeners", []).append(self._after_round)
-        atexit.register(self.close)
+        atexit.register(self.close, exiting=True)
         if self._no_daemon:
             load_writer()  # neither a signal handler nor an ending interpreter can import it safely
         # A script with a handler of its own ends by itself, and so gets to `close`.
@@ -91,7 +91,7 @@ class Session:
         if self._saver is not None:
             self._saver.save(step, capture(self._objects, self._buckets.orders()))
 
-    def close(self, *, terminating: bool = False) -> None:
+    def close(self, *, terminating: bool = False, exiting: bool = False) -> None:
         saver, self._saver, self.closed = self._saver, None, True
         if saver is None or os.getpid() != self._pid:
             return
@@ -102,7 +102,7 @@ class Session:
         saver.stop(0.0 if terminating or failed else LAST_SNAPSHOT_TIMEOUT_S)
         if self._copier is not None:
             if self._no_daemon:
-                self._copier.write_last(self._slots)
+                self._copier.write_last(self._slots, decides_exit_code=exiting and not failed)
             # A thread that is still inside torch as the interpreter ends can abort the process.
             self._copier.stop(1.0 if failed else COPIER_TIMEOUT_S)
         if signal.getsignal(signal.SIGTERM) == self._terminate:

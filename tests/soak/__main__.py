@@ -43,16 +43,16 @@ def start(plan, folder):
         return subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, stdout=out, stderr=out)
 
 
-def read(folder, clean):
+def read(plan, folder, clean):
     log = folder / "log.jsonl"
     entries = [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
     output = {path.name: path.read_text(errors="replace") for path in folder.glob("*.out")}
     digests = clean.digests(max((each["step"] for each in entries if "digest" in each), default=0))
-    return judge.Record(Log(entries), digests, weights.on_disk(folder / "kept/snapshots"), output)
+    return judge.Record(plan, Log(entries), digests, weights.on_disk(folder / "kept/snapshots"), output)
 
 
 def conclude(plan, folder, code, clean, options):
-    record = read(folder, clean)
+    record = read(plan, folder, clean)
     violations = judge.violations(record)
     if code:
         violations.append(f"driver: it exited with {code}: {record.output['driver.out'][-2000:]}")
@@ -89,7 +89,7 @@ def main():
         for process in [process for process in running if process.poll() is not None]:
             plan = running.pop(process)
             record, violations = conclude(plan, root / str(plan.seed), process.returncode, clean, options)
-            totals.add(plan, record, violations)
+            totals.add(record, violations)
             if not record.faults:  # nothing works, and the count would never be reached
                 seeds = iter(())
     print(totals)

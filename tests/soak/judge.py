@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from tests.soak.cluster import NODE_TIMEOUT_S
 from tests.soak.log import Log
-from tests.soak.plan import CORRUPTIONS, IN_SCRIPT, WORLD_SIZE
+from tests.soak.plan import CORRUPTIONS, IN_SCRIPT, WORLD_SIZE, Plan
 
 #: These make a node miss what the others say.
 ABSENCES = ("kill-daemon", "kill-node", "freeze-daemon", "freeze-node", "cut-node", "cut-link")
@@ -30,6 +30,7 @@ _EXPECTED_ERROR = re.compile(r"Dist\w*Error|RuntimeError: .*gloo|StateError|Stor
 
 @dataclass
 class Record:
+    plan: Plan
     log: Log
     clean: list  # the clean run's digest after each step
     copy: tuple | None = None  # the name and digest of the newest usable durable copy
@@ -147,11 +148,17 @@ def endings_are_true(record):
 
 def _is_true_ending(record, ending):
     code, reason = ending["exit_code"], ending["reason"]
-    kinds = {fault["kind"] for fault in record.faults_at(ending["at"])}
+    faults = record.faults_at(ending["at"])
+    kinds = {fault["kind"] for fault in faults}
     if code == 0 or any(stop["at"] < ending["at"] for stop in record.log.find(note="stop")):
         return True
     if code == 86:
-        return not kinds.isdisjoint(CORRUPTIONS)
+        corrupt = {fault["node"] for fault in faults if fault["kind"] in CORRUPTIONS}
+        if ending["event"] == "job_left":
+            return ending["node"] in corrupt
+        leads = record.plan.backend == "c10d" and "n0" in corrupt
+        no_spare = not record.plan.spares or not kinds.isdisjoint(ABSENCES)
+        return bool(corrupt) and (leads or no_spare)
     if code == 74:  # the last copy needs the folder, and every node with its memory
         return bool(kinds - {"kill-rank", "freeze-rank", "kill-store", "full-state", *IN_SCRIPT})
     if "No restarts are left" in reason:

@@ -1,6 +1,7 @@
 """What the soak prints: the counts, and a failed trial's timeline."""
 
 from collections import Counter
+from itertools import pairwise
 
 from tests.soak.log import SOURCES
 
@@ -35,19 +36,22 @@ class Totals:
     def __init__(self):
         self.faults = 0
         self.failed = []
+        self._pairs = set()
         self._counts = {
             name: Counter()
             for name in ("kind", "phase", "at a time", "backend", "incidents", "runs of the job", "trials")
         }
 
-    def add(self, plan, record, violations):
-        faults, counts = record.faults, self._counts
+    def add(self, record, violations):
+        plan, faults, counts = record.plan, record.faults, self._counts
         together = Counter(fault["episode"] for fault in faults)
         self.faults += len(faults)
         self.failed += [plan.seed] * bool(violations)
         counts["kind"].update(fault["kind"] for fault in faults)
         counts["phase"].update(fault["phase"] for fault in faults)
         counts["at a time"].update(("alone", "in a pair")[together[fault["episode"]] - 1] for fault in faults)
+        pairs = (pair for pair in pairwise(faults) if pair[0]["episode"] == pair[1]["episode"])
+        self._pairs |= {(first["kind"], second["kind"]) for first, second in pairs}
         counts["backend"][f"{plan.backend}/{plan.mode}"] += len(faults)
         counts["incidents"].update(event["cause"] for event in record.log.find(event="incident"))
         endings = [max(ended["codes"].values(), default=0) for ended in record.log.find(note="ended")]
@@ -59,4 +63,4 @@ class Totals:
         lines = [f"{self.faults} faults delivered. Seeds with a violation: {sorted(self.failed) or 'none'}"]
         for name, counts in self._counts.items():
             lines.append(f"  {name}: " + ", ".join(f"{key} {count}" for key, count in sorted(counts.items())))
-        return "\n".join(lines)
+        return "\n".join([*lines, f"  different pairs of kinds: {len(self._pairs)}"])

@@ -1,6 +1,7 @@
 """The judge passes a sound trial, and each of its checks can fail."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -49,10 +50,10 @@ NAN = fault("nan"), {"mark": "nan"}, step("wrong")
 RAISED = incident("crash", [0], ["n0"], "FloatingPointError: the loss is not finite")
 
 
-def record(*entries, end=None, copy=COPY, output=""):
+def record(*entries, end=None, copy=COPY, output="", **planned):
     entries = [{"note": "episode", "index": 0}, *entries, *(success() if end is None else end)]
     log = Log(entry | {"at": 10.0 * index} for index, entry in enumerate(entries))
-    return judge.Record(log, CLEAN, copy, {"n0.out": output})
+    return judge.Record(replace(plan.make(0, 1), **planned), log, CLEAN, copy, {"n0.out": output})
 
 
 def verdict(*entries, **options):
@@ -121,10 +122,16 @@ def test_exit_0_needs_the_clean_weights_on_every_rank_and_on_disk():
     assert verdict(fault("full-snapshots"), end=[finished(74), ended(74)]) == ["unfinished"]
 
 
+def test_a_job_with_a_spare_must_outlive_a_corrupt_node():
+    entries = *CORRUPTION, quarantined("n1"), finished(86), ended(86)
+    assert verdict(*entries, backend="etcd", spares=1) == ["ending"]
+    assert verdict(*entries, backend="etcd", spares=0) == []
+
+
 def test_a_corruption_counts_only_if_it_changed_the_weights():
     assert record(fault("corrupt-compute"), step("d1")).faults == []
     totals = report.Totals()
-    totals.add(plan.make(0, 1), record(*CORRUPTION, KILL), ["a violation"])
+    totals.add(record(*CORRUPTION, KILL), ["a violation"])
     assert (totals.faults, totals.failed) == (2, [0])
     assert "in a pair 2" in str(totals)
 

@@ -152,7 +152,8 @@ class Trial:
             return lambda: (
                 time.monotonic() > began + seen_time * (1 + bool(self.log.find(since, event="rank_exited")))
             )
-        return seen(25, event="incident")
+        # Only on etcd can anyone but a lead that is away make the incident.
+        return seen(25, event="incident" if self.plan.backend == "etcd" else ("incident", "waiting"))
 
     def healing(self, fault, node, undo):
         stack = contextlib.ExitStack()

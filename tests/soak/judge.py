@@ -230,10 +230,10 @@ def _tracebacks(text):
         with contextlib.suppress(ValueError, AttributeError):
             wrapped = json.loads(line)
             rank, line = wrapped.get("rank"), wrapped.get("line")
-        if line is not None:
+        if line:
             prefix, line = re.fullmatch(r"(\[rank\d+\]: )?(.*)", line, re.DOTALL).groups()
             streams[rank, prefix] += line + "\n"
     for stream in streams.values():
-        stream = re.sub(r"\n.*\n\n(The above exception|During handling).*\n\nTraceback.*", "", stream)
+        stream = re.sub(r"\n(\S.*\n)+?(The above exception|During handling).*\nTraceback.*", "", stream)
         for body, error in re.findall(r"Traceback \(most recent call last\):\n((?: .*\n)+)(.*)", stream):
             yield re.findall(r'File "(.*?)"', body), error

@@ -138,7 +138,11 @@ def test_a_corruption_counts_only_if_it_changed_the_weights():
 
 @pytest.mark.parametrize(
     "wrap",
-    [str, "[rank1]: {}".format, lambda line: json.dumps({"event": "output", "rank": 1, "line": line})],
+    [
+        str,
+        lambda line: line and f"[rank1]: {line}",
+        lambda line: json.dumps({"event": "output", "rank": 1, "line": line}),
+    ],
 )
 def test_a_traceback_is_ours_unless_the_script_got_an_error_that_it_must_expect(wrap):
     def is_ours(text):

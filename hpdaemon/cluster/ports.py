@@ -1,4 +1,4 @@
-"""Listening sockets: the lead's link, and the port that is kept free for rank 0's store."""
+"""Listening sockets: the lead's link, and the port that is kept free for the store."""
 
 import errno
 import ipaddress
@@ -31,7 +31,7 @@ def _bound_everywhere(port: int) -> socket.socket:
 def reserve(ports: Iterable[int]) -> socket.socket | None:
     """Hold the first of these ports (0 is any) on which nobody listens.
 
-    The socket does not listen, so rank 0 can still bind the port, while the kernel gives it to nobody else.
+    The socket does not listen, so the store can still bind the port, and the kernel gives it to nobody else.
     """
     for port in ports:
         try:

@@ -25,9 +25,7 @@ class MembershipRules:
         return self.sizes[index - 1] if index else 0
 
 
-def rank_order(
-    lead: str, candidates: Iterable[Report], generation: int, size: int | None = None
-) -> list[Report]:
+def rank_order(lead: str, candidates: Iterable[Report], generation: int, size: int) -> list[Report]:
     """The members of the generation after this one. Survivors are chosen before spares.
 
     The lead is first, since scripts expect rank 0 at MASTER_ADDR. The others follow by --node-rank, and else

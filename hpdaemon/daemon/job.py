@@ -13,13 +13,12 @@ from ..launch.launcher import Launcher, LaunchOptions
 from ..launch.output import Console
 from ..launch.rank import Rank
 from ..launch.ranks import UNKILLABLE_S, Ranks, Unkillable
-from ..policy.follower import Move, follow, is_stale, with_unheard_fault
+from ..policy.follower import Move, follow, is_stale, link_lost, with_unheard_fault
 from ..policy.lead import Lead
 from ..protocol.cluster import (
     EXIT_FAILED,
     EXIT_QUARANTINED,
     Activity,
-    Certainty,
     Departure,
     Fault,
     LeaveRequest,
@@ -380,11 +379,7 @@ class Job:
                 ranks.oom.sample()
                 ranks.check_log_files()
                 if leadless_s >= rules.node_timeout_s and self.stalled:
-                    summary = (
-                        f"{self.report.name} lost its link to the lead, and its ranks made no more steps."
-                    )
-                    culprits = tuple(rank.rank for rank in ranks.all)
-                    self.fail(Fault("node_lost", culprits, summary, EXIT_FAILED, Certainty.EXIT_CODE_ONLY))
+                    self.fail(link_lost(self.report.name))
             elif leadless_s >= rules.join_timeout_s and self.report.leave_request is None:
                 reason = f"Gave up after {leadless_s:.0f} s without a lead."
                 self.end(Outcome(EXIT_FAILED, with_unheard_fault(reason, self.report), finished=False))

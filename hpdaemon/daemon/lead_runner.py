@@ -136,6 +136,7 @@ class LeadRunner:
             await asyncio.sleep(0.02)
 
     def tick(self) -> None:
+        self._notice_suspension()
         self._reserve_port()
         self.lead.tick(time.monotonic(), stalled=self._job.stalled)
         self._act()
@@ -147,6 +148,12 @@ class LeadRunner:
     def recorded(self, members: tuple[str, ...]) -> None:
         self.lead.recorded(members, time.monotonic())
         self._act()
+
+    def _notice_suspension(self) -> None:
+        """The job calls `tick` at least five times in a node timeout."""
+        before, self._ran_at = self._ran_at, time.monotonic()
+        if self._ran_at - before > self._job.spec.membership.node_timeout_s / 2:
+            self.lead.was_suspended(self._ran_at)
 
     def _soon(self, action: Callable[..., None], *arguments: object) -> None:
         """Between this node and its own lead, too, a message arrives later and only while it leads."""
@@ -169,6 +176,7 @@ class LeadRunner:
     def _lost(self, join: Join, link: Link, why: str) -> None:
         if self._job.leading is not self:
             return
+        self._notice_suspension()
         report, order = self.lead.reports.get(join.node), self.lead.order
         running = order.record.generation if order.phase is Phase.RUN else None
         done = report is not None and report.succeeded and report.ran == running

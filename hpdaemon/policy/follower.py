@@ -3,7 +3,7 @@
 from dataclasses import replace
 from enum import Enum, auto
 
-from ..protocol.cluster import Activity, Certainty, Order, Phase, Report
+from ..protocol.cluster import EXIT_FAILED, Activity, Certainty, Fault, Order, Phase, Report
 
 
 class Move(Enum):
@@ -54,6 +54,12 @@ def follow(report: Report, order: Order) -> tuple[Report, Move]:
         position=order.assignment.position,
     )
     return started, Move.START
+
+
+def link_lost(name: str) -> Fault:
+    """It names no culprit: a node cannot tell which side of the link is at fault."""
+    summary = f"{name} lost its link to the lead, and its ranks made no more steps."
+    return Fault("node_lost", (), summary, EXIT_FAILED, Certainty.EXIT_CODE_ONLY)
 
 
 def with_unheard_fault(text: str, report: Report) -> str:

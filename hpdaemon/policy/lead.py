@@ -57,16 +57,18 @@ class Lead:
         self.store_port = 0
         #: The diagnosis of the running generation's present stall, if it names a culprit.
         self.suspected: Fault | None = None
-        #: After a resume, the nodes that have yet to dial again. Nothing is concluded without them.
+        #: After a resume or a suspension, the nodes that have yet to dial again. Nothing is concluded
+        #: without them.
         self.absent = {*state.linked, *state.generation.awaited}
         self._me = me
-        self._created_at = now
+        self._awake_since = now
         self._generation = state.generation
         self._history = state.history
         self._gathering = state.gathering
         self._listing = state.listing
         self._incident = state.incident  # saved until the daemon has emitted it
         self._refusals = dict(state.refusals)
+        self._suspended_in: int | None = None  # a generation
         self._unsaved = False  # a change that the next tick saves
 
     @property
@@ -91,7 +93,7 @@ class Lead:
         """When time alone may next change something that should not wait for the next tick."""
         rules = self.membership_rules
         times = [self._generation.stop_at or inf, *self._gathering.deadlines(rules)]
-        times.append(self._created_at + rules.node_timeout_s if self.absent else inf)
+        times.append(self._awake_since + rules.node_timeout_s if self.absent else inf)
         return min((time for time in times if time > now), default=inf)
 
     # Inputs
@@ -133,7 +135,11 @@ class Lead:
 
     def lost(self, node: str, silent_since: float, now: float) -> None:
         """The link to a node has closed or gone silent. Its ranks may well be running."""
-        if node not in self.absent:
+        just_woke = now < self._awake_since + self.membership_rules.node_timeout_s
+        if self._suspended_in is not None and just_woke and node in self._generation.awaited:
+            self.reports.pop(node, None)
+            self.absent.add(node)
+        elif node not in self.absent:
             self._lose(node, silent_since)
             self._advance(now)
 
@@ -144,6 +150,10 @@ class Lead:
             self._stop(Trigger.FAULT)
             self._advance(now)
 
+    def was_suspended(self, now: float) -> None:
+        """This daemon has not run for a long time, so the links that break now are no fault of the nodes."""
+        self._suspended_in, self._awake_since = self._record.generation, now
+
     def recorded(self, members: tuple[str, ...], now: float) -> None:
         if members == self._listing.writing:
             self._listing = Listing(frozenset(members))
@@ -153,9 +163,9 @@ class Lead:
     def tick(self, now: float, *, stalled: bool = False) -> None:
         """Call it at `deadline`, and about once a second. `stalled`: the lead's own ranks make no steps."""
         self._forget_emitted_incident()
-        if now >= self._created_at + self.membership_rules.node_timeout_s:
+        if now >= self._awake_since + self.membership_rules.node_timeout_s:
             while self.absent:
-                self._lose(min(self.absent), self._created_at)
+                self._lose(min(self.absent), self._awake_since)
         if self.order.phase is Phase.RUN:
             self._check_running(now, stalled)
         self._advance(now)
@@ -213,6 +223,12 @@ class Lead:
         leavers = [each for each in (generation.last_reports | self.reports).values() if each.leave_request]
         fault = verdicts.first_among(generation.last_reports[node] for node in generation.failed)
         if fault := fault or generation.root_cause(self.suspected, someone_leaves=bool(leavers)):
+            if (
+                fault.cause == "node_lost"
+                and not fault.culprits
+                and self._suspended_in == self._record.generation
+            ):
+                fault = incident.lead_lost(self._record)
             ending = any(map(departures.ends_job, leavers))
             self._handle_fault(fault, generation.summary(), now, ending=ending)
         else:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from pydantic import TypeAdapter
 
-from hpdaemon.policy.follower import Move, follow
+from hpdaemon.policy.follower import Move, follow, link_lost
 from hpdaemon.policy.lead import Announce, Lead, LeadState, Save, Tell, WriteRoster
 from hpdaemon.policy.membership import MembershipRules
 from hpdaemon.policy.restart import RestartRules
@@ -312,3 +312,19 @@ def test_on_etcd_a_quarantined_lead_leaves_the_job_to_the_others():
     refuse(job, "a")
     job.wait(100)
     assert job.lead.order.phase is Phase.WAIT
+
+
+@pytest.mark.parametrize(("returns", "blamed"), [(True, ["a"]), (False, ["b"])])
+def test_a_lead_that_was_suspended_blames_only_a_node_that_does_not_dial_again(returns, blamed):
+    job = Job([2], "ab")
+    report = job.reports.pop("b")
+    job.now += 60
+    job.lead.was_suspended(job.now)
+    job.lead.lost("b", 0, job.now)
+    job.fail("a", Fault("crash", (), "Connection reset.", 1, Certainty.SECONDARY))
+    job.wait(14, stalled=True)
+    assert job.incidents == []
+    if returns:
+        job.say(replace(report, activity=Activity.READY, fault=link_lost("b")))
+    job.wait(1, stalled=True)
+    assert [each["culprit_nodes"] for each in job.incidents] == [blamed]

@@ -80,6 +80,7 @@ class LeadRunner:
         self._timer: asyncio.TimerHandle | None = None
         self._store = StoreHost(job)
         self._warned: dict[str, None] = {}
+        self._ran_at = time.monotonic()
 
     async def open(self, listener: socket.socket | None = None, me: Join | None = None) -> None:
         job = self._job

@@ -105,10 +105,10 @@ def test_real_failures_after_a_warning_are_incidents_and_a_clean_exit_is_a_succe
 def test_ranks_that_die_before_their_daemon_is_signalled_are_not_blamed(daemons):
     daemon = daemons.run(*TWO, "--no-python", "sh", "-c", "echo ready $$; exec sleep 300", **COLD)
     printed(daemon, "ready", 2)
-    server, *ranks = processes.descendants(daemon.pid)
+    ranks = [int(line.split()[1]) for line in daemon.stdout.splitlines()]
     processes.send(ranks, signal.SIGTERM)
     wait_for(lambda: not any(map(processes.status, ranks)))
-    processes.send([server, daemon.pid], signal.SIGTERM)
+    children_first(daemon, signal.SIGTERM)
     assert daemon.wait() == 143
     assert (daemon.events("incident"), len(daemon.events("generation_started"))) == ([], 1)
 

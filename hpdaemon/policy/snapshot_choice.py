@@ -27,13 +27,15 @@ def to_keep(
     """Only finite copies count.
 
     The newest suspect one stays too, as it may be all that is left of a long run. So does the newest copy of
-    all, even if it is not finite.
+    all, even if it is not finite. And a verdict that is learnt late can condemn all since the latest restore,
+    so the newest verified copy from before that stays.
     """
     finite = {key: checks for key, checks in copies.items() if key not in non_finite}
     good = usable(finite, taints)
     suspect = sorted(finite.keys() - good)
     verified = newest_verified({key: copies[key] for key in good})
-    return {*good[:keep], *verified, *suspect[-1:], *sorted(copies)[-1:]}
+    earlier = [key for key in good if copies[key] and key.restore_id < good[0].restore_id]
+    return {*good[:keep], *verified, *earlier[:1], *suspect[-1:], *sorted(copies)[-1:]}
 
 
 def in_common(ranks: Sequence[Snapshots]) -> dict[Key, set[str]]:

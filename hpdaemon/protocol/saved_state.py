@@ -33,21 +33,38 @@ class Setup(NamedTuple):
     folder: str | None  # this job's own, for durable copies
     interval_s: float
     keep: int
-    # Only a daemon sets the rest.
+    # Only a daemon sets these.
     memory: str | None = None  # a folder with links to slots that outlive the ranks
     grace_s: float = 0.0  # how long a node that leaves may take over its last copy
     first_rank: int = 0
     world_size: int = 0
     run: str = ""  # the same through all restarts, and new when the job is submitted again
+    # `of` sets these too.
+    named: bool = False  # by HPD_JOB
+    task: str | None = None  # of a Slurm array
+    folder_without_task: str | None = None  # where earlier releases put this task's copies
+    neighbours: Sequence[
+        str
+    ] = ()  # and those of the tasks beside it, if its number is in its command or name
 
     @classmethod
     def of(cls, settings: Settings, argv: Sequence[str]) -> Setup:
-        root = settings.snapshot_dir
-        folder = None if root is None else str(root / job_folder(settings.job, argv, os.getcwd()))
-        return cls(folder, settings.snapshot_interval, settings.snapshot_keep)
+        root, job, task = settings.snapshot_dir, settings.job, os.environ.get("SLURM_ARRAY_TASK_ID") or None
+        setup = cls(
+            None, settings.snapshot_interval, settings.snapshot_keep, named=job is not None, task=task
+        )
+        if root is None:
+            return setup
+        cwd = os.getcwd()
+        if task is not None:
+            neighbours = [str(root / name) for name in _neighbours(job, argv, cwd, task)]
+            setup = setup._replace(
+                folder_without_task=str(root / job_folder(job, argv, cwd)), neighbours=neighbours
+            )
+        return setup._replace(folder=str(root / job_folder(job, argv, cwd, task)))
 
 
-def job_folder(job: str | None, argv: Sequence[str], cwd: str) -> str:
+def job_folder(job: str | None, argv: Sequence[str], cwd: str, task: str | None = None) -> str:
     """A name that only this job has. `argv` are `SCRIPT ARGS` or `-m MODULE ARGS`."""
     if job is not None:
         shown, identity = job, [job]
@@ -56,8 +73,24 @@ def job_folder(job: str | None, argv: Sequence[str], cwd: str) -> str:
     else:
         script = os.path.normpath(os.path.join(cwd, argv[0]))
         shown, identity = Path(script).stem, [cwd, script, *argv[1:]]
+    if task is not None:  # not the array's id, which is new when it is submitted again
+        shown, identity = f"{shown[:36]}-task-{task}", [*identity, f"\0task {task}"]
     digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:12]
     return f"{re.sub(r'[^A-Za-z0-9_]+', '-', shown)[:48].strip('-') or 'job'}-{digest}"
+
+
+def _neighbours(job: str | None, argv: Sequence[str], cwd: str, task: str) -> list[str]:
+    """The folders of this job with the task's number one lower or higher: in one word, or in all."""
+    if not task.isdecimal():
+        return []
+    words, names = [job] if job is not None else [cwd, *argv], set()
+    number = re.compile(rf"(?<![0-9.]){task}(?![0-9]|\.[0-9])")
+    places = [at for at, word in enumerate(words) if number.search(word)]
+    for other in (int(task) - 1, int(task) + 1):
+        for changed in [places, *([at] for at in places[:8])] if places else []:
+            first, *rest = (number.sub(str(other), w) if at in changed else w for at, w in enumerate(words))
+            names.add(job_folder(None, rest, first) if job is None else job_folder(first, argv, cwd))
+    return sorted(names)
 
 
 class Key(NamedTuple):

@@ -1,5 +1,5 @@
 """The documented home of `StateError`. The code is in `hpdaemon.snapshots`."""
 
-from ..snapshots import State, StateError
+from ..snapshots import RefusedStateError, State, StateError
 
-__all__ = ["State", "StateError"]
+__all__ = ["RefusedStateError", "State", "StateError"]

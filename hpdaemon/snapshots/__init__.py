@@ -12,10 +12,10 @@ from typing import Any
 from .. import runtime
 from . import generators
 from .contents import unwrapped
-from .errors import StateError
+from .errors import RefusedStateError, StateError
 from .session import Session
 
-__all__ = ["State", "StateError"]
+__all__ = ["RefusedStateError", "State", "StateError"]
 
 
 class State:
@@ -39,9 +39,11 @@ class State:
     def restore(self) -> int:
         """Load the newest state that is whole, finite and not suspect. Returns its step, or else 0."""
         attached = runtime.current().attached
+        used = False
         if (earlier := attached.pop("state", None)) is not None:  # as when a notebook's cell is run again
             earlier.release()
-        self._session = attached["state"] = Session(self._objects)
+            used = any(each is other for each in self._objects.values() for other in earlier.objects.values())
+        self._session = attached["state"] = Session(self._objects, used=used)
         return self._session.step
 
     def save(self, step: int) -> None:

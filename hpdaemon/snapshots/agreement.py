@@ -19,7 +19,7 @@ dist: Any = torch.distributed  # its stubs lack half of the store
 
 
 class StoreGone(RuntimeError):
-    """The store is gone, and so is rank 0."""
+    """The store is gone."""
 
 
 class Agreement:
@@ -113,4 +113,4 @@ def _needing_store() -> Iterator[None]:
     try:
         yield
     except dist.DistError as error:
-        raise StoreGone("Rank 0 and its store are gone.") from error
+        raise StoreGone("The store is gone.") from error

@@ -5,6 +5,10 @@ class StateError(RuntimeError):
     """Saved state exists and cannot be restored, or the ranks disagree on it. None of it has been removed."""
 
 
+class RefusedStateError(StateError):
+    """The saved state is another job's. The daemon knows this name, and does not restart the ranks."""
+
+
 class Damaged(Exception):
     """One snapshot is not what was saved. An older one may do."""
 

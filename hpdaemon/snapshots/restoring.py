@@ -20,11 +20,12 @@ from . import folder_worker, generators
 from .agreement import Agreement
 from .buckets import Buckets
 from .copying import Destination, announce, load_writer, reason
-from .errors import Damaged, StateError, Unresponsive
+from .errors import Damaged, RefusedStateError, StateError, Unresponsive
 from .folder import Copy
 from .folder_worker import FolderWorker, note_progress
 from .loading import Loading, Source
 from .non_finite import FiniteCheck
+from .ownership import Owner
 from .parts import Reader, read_file
 from .slots import Slot, holding, non_finite_in, slot_with
 
@@ -41,7 +42,10 @@ class Candidate(NamedTuple):
 class Restoring:
     """All ranks call its methods together."""
 
-    def __init__(self, setup: Setup, agreement: Agreement, slots: list[Slot], worker: FolderWorker) -> None:
+    def __init__(
+        self, setup: Setup, agreement: Agreement, slots: list[Slot], worker: FolderWorker, owner: Owner
+    ) -> None:
+        self._owner = owner
         self._setup, self._agreement, self._slots, self._worker = setup, agreement, slots, worker
         self._memory = None if setup.memory is None else Path(setup.memory)
         survey = self._take_survey(folder_worker.SHORT_TIMEOUT_S)
@@ -51,7 +55,7 @@ class Restoring:
         #: Why the folder has not been listed, if the job has to resume without it.
         self._unresponsive: str | None = None
         self._go_on_if_possible(survey)
-        self.restore_id: int = survey["era"] + 1
+        self.restore_id: int = max(survey["era"] + 1, survey.get("first_restore_id", 0))
         self.all_have_memory: bool = survey.get("all_have_memory", self._memory is not None)
         #: The newest snapshot that has been whole, if any rank still has its part of one.
         self._newest_partial = survey["remains"] and Key(*survey["remains"])
@@ -132,7 +136,7 @@ class Restoring:
     def _agree(self, vote: dict[str, Any], count: Any) -> dict[str, Any]:
         result: dict[str, Any] = self._agreement.agree("State.restore()", vote, count)
         if "error" in result:
-            raise StateError(result["error"])
+            raise (RefusedStateError if "refused" in result else StateError)(result["error"])
         return result
 
     def _take_survey(self, timeout_s: float) -> dict[str, Any]:
@@ -174,14 +178,25 @@ class Restoring:
         vote |= {"folder": self._setup.folder, "era": 0, "signs": False}
         if self._setup.folder is None:
             return vote
-        folder = Path(self._setup.folder)
+        expected = Path(self._setup.folder)
+        if record and record.folder and Path(record.folder).parent == expected.parent:
+            expected = Path(record.folder)  # a run stays in the folder that it has used
+        self._owner.restarted |= record is not None
 
         def look() -> dict[str, Any]:
-            last = folders.last_restore_id(folder)
-            taints = vote["taints"] + Taint.all_in(folder)
-            return {"era": last, "signs": _is_a_node_leaving(drafts_of(folder, last)), "taints": taints}
+            try:
+                folder, last, first = self._owner.claim(expected)
+            except RefusedStateError as error:
+                return {"error": str(error), "refused": True}
+            return {
+                "folder": str(folder),
+                "era": last,
+                "first_restore_id": first,
+                "signs": _is_a_node_leaving(drafts_of(folder, last)),
+                "taints": vote["taints"] + Taint.all_in(folder),
+            }
 
-        return vote | self._ask_folder(folder, look, timeout_s)
+        return vote | {"folder": str(expected)} | self._ask_folder(expected, look, timeout_s)
 
     def _ask_folder(
         self, folder: Path, task: Callable[[], dict[str, Any]], timeout_s: float
@@ -240,7 +255,8 @@ class Restoring:
     def _fence_and_list(self, folder: Path) -> dict[str, Any]:
         def task() -> dict[str, Any]:
             self._destination(folder, self.restore_id).fence()
-            copies = folders.copies_in(folder)
+            # A later one is from a run that has taken the folder just now.
+            copies = [copy for copy in folders.copies_in(folder) if copy.key.restore_id < self.restore_id]
             return {
                 "copies": [copy[:5] for copy in copies],  # as ranks of an earlier release know them
                 "checked": [copy.key for copy in copies if copy.checked],

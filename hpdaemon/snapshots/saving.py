@@ -9,9 +9,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, wait
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -40,12 +42,18 @@ class Saver:
         held: RankSnapshots,
         copier: Copier | None,
         check: FiniteCheck,
+        move: Callable[[Path], Copier],
     ) -> None:
+        """`move` replaces the copier by one for another folder."""
         self._restore_id, self._serial = restore_id, 0
         self._agreement = agreement
         self._slots = slots
         self._copier = copier
         self._check = check
+        self._move = move
+        #: Rank 0 sets it, for all ranks to go on in that folder from the next save.
+        self.next_folder: Path | None = None
+        self._relabelling = threading.Lock()
         self._worker = Worker("hpdaemon-snapshots")
         self._labelled: Future[None] = self._worker.submit(lambda: None)
         self._planned = self._worker.submit(lambda: policy.plan([held]))
@@ -58,7 +66,7 @@ class Saver:
         try:
             plan = self._planned.result()
         except StoreGone:
-            self._skip("rank 0 has ended")  # the script's next collective will raise its own error
+            self._skip("the store is gone")  # the script's next collective will raise its own error
             return
         self._serial += 1
         key, size = Key(self._restore_id, self._serial, step), capture.nbytes + len(text)
@@ -76,13 +84,13 @@ class Saver:
             else:
                 finish()
         due = self._copier is not None and self._copier.is_due()
-        self._planned = self._worker.submit(functools.partial(self._agree, step, due, usable_slots))
+        self._planned = self._worker.submit(functools.partial(self._agree, key, due, usable_slots))
 
     def pass_checks(self, checks: Collection[str]) -> None:
         """A round has passed on this rank, after all the snapshots that it has."""
         wait([self._labelled])
         for slot in self._slots:
-            with contextlib.suppress(OSError):  # it only stays unverified
+            with self._relabelling, contextlib.suppress(OSError):  # it only stays unverified
                 slot.pass_checks(checks)
         if self._copier is not None:
             self._copier.pass_checks(checks)
@@ -127,36 +135,52 @@ class Saver:
         except OSError as error:
             self._skip(f"the label beside {slot.path} cannot be written ({reason(error)})")
 
-    def _agree(self, step: int, due: bool, usable_slots: int) -> Plan:
+    def _agree(self, saved: Key, due: bool, usable_slots: int) -> Plan:
         self._labelled.result()
         copier = self._copier
         copying = copier and copier.copying  # read it first: it is cleared after `copied` is set
         vote = [
-            step,
+            saved.step,
             list(holding(self._slots).items()),
             list(copier.copied) if copier else [],
             copying,
             due,
             usable_slots,
         ]
-        if non_finite := non_finite_in(self._slots):  # else the vote is one that an earlier release can count
-            vote.append(list(non_finite.items()))
-        steps, keep, copy, *faults = self._agreement.agree("State.save() at the same steps", vote, _count)
+        moves = copier is not None and self.next_folder not in (None, copier.to.folder)
+        # Otherwise the vote is one that an earlier release can count.
+        if (non_finite := non_finite_in(self._slots)) or moves:
+            vote += [list(non_finite.items()), str(self.next_folder) if moves else None]
+        steps, keep, copy, *news = self._agreement.agree("State.save() at the same steps", vote, _count)
         if len(steps) > 1:
             raise StateError(
                 f"The ranks called State.save() with different steps, such as {steps[0]} and {steps[1]}. "
                 "Every rank must call it at the same steps."
             )
-        self._non_finite = (step, faults[0]) if faults else None
-        if faults and not self._told_non_finite and self._agreement.rank == 0:
-            self._told_non_finite = True
-            summary = f"The state of step {step} is not finite: {faults[0]}. Training goes on. "
-            summary += "Such state is never verified, and a restart goes back to the last finite state."
-            announce("state_not_finite", "error", saved_step=step, summary=summary)
+        fault, folder = news or (None, None)
+        self._non_finite = None
+        if fault is not None:
+            self._note_non_finite(Key(*fault[0]), fault[1])
         plan = Plan([Key(*key) for key in keep], copy and Key(*copy))
-        if copier is not None and plan.copy is not None:
+        if folder is not None:
+            self._copier = self._move(Path(folder))
+            self._copier.note_save(saved)
+        elif copier is not None and plan.copy is not None:
             copier.start(slot_with(plan.copy, self._slots))
         return plan
+
+    def _note_non_finite(self, key: Key, what: str) -> None:
+        """Every rank labels it so, since each node decides alone what its last copy needs."""
+        self._non_finite = key.step, what
+        for slot in self._slots:
+            with self._relabelling, contextlib.suppress(OSError):
+                if slot.label is not None and slot.label.key == key and not slot.label.non_finite:
+                    slot.relabel(slot.label._replace(verified=(), non_finite=what))
+        if not self._told_non_finite and self._agreement.rank == 0:
+            self._told_non_finite = True
+            summary = f"The state of step {key.step} is not finite: {what}. Training goes on. "
+            summary += "Such state is never verified, and a restart goes back to the last finite state."
+            announce("state_not_finite", "error", saved_step=key.step, summary=summary)
 
     def _skip(self, why: str) -> None:
         if not self._skipped:
@@ -166,13 +190,14 @@ class Saver:
 
 
 def _count(votes: list[Any]) -> list[Any]:
-    """The distinct steps, the plan, and what is not finite in the newest snapshot, if anything."""
+    """The distinct steps, and the plan. If there is either: what is not finite, and the folder to move to."""
     ranks, faults = [], []
     for rank, (_, pairs, copied, copying, due, slots, *more) in enumerate(votes):
         held = {Key(*key): checks for key, checks in pairs}
         non_finite = {Key(*key): what for key, what in more[0]} if more else {}
         if non_finite and (what := non_finite.get(max(held))):
-            faults.append(f"{what} on rank {rank}")
+            faults.append([max(held), f"{what} on rank {rank}"])
         on_disk = {Key(*key) for key in copied}
         ranks.append(RankSnapshots(held, on_disk, copying and Key(*copying), due, slots, non_finite))
-    return [sorted({vote[0] for vote in votes})[:2], *policy.plan(ranks), *faults[:1]]
+    news = [faults[0] if faults else None, votes[0][7] if len(votes[0]) > 7 else None]
+    return [sorted({vote[0] for vote in votes})[:2], *policy.plan(ranks), *(news if any(news) else ())]

@@ -15,9 +15,9 @@ from typing import Any
 from .. import runtime
 from ..policy.snapshot_choice import RankSnapshots
 from ..protocol import rank as shared
-from ..protocol.saved_state import SETUP_VARIABLE, SLOTS, Setup, slots_of
+from ..protocol.saved_state import SETUP_VARIABLE, SLOTS, RestoreRecord, Setup, slots_of
 from ..protocol.taints import Taint
-from . import folder_worker
+from . import folder_worker, hyperparameters
 from .agreement import Agreement
 from .buckets import Buckets
 from .contents import capture, initial_states
@@ -25,6 +25,7 @@ from .copying import Copier, Destination, announce, load_writer
 from .errors import StateError, Unresponsive
 from .folder_worker import FolderWorker
 from .non_finite import FiniteCheck
+from .ownership import Owner
 from .restoring import Restoring
 from .saving import Saver
 from .slots import Slot
@@ -36,21 +37,31 @@ COPIER_TIMEOUT_S = 60.0
 
 
 class Session:
-    def __init__(self, objects: Mapping[str, Any]) -> None:
-        self._objects = objects
+    def __init__(self, objects: Mapping[str, Any], *, used: bool = False) -> None:
+        """`used`: an earlier session has had these objects, so they are not as the script made them."""
+        self.objects = objects
         self._pid = os.getpid()
         self.closed = False
         self._buckets = Buckets()
         agreement = Agreement()
-        check = FiniteCheck(objects, initial_states(objects))
+        states = initial_states(objects)
+        check, values = FiniteCheck(objects, states), hyperparameters.of(objects, states)
+        del states  # they may be copies, whose memory the restore needs
         worker = FolderWorker()
         try:
             setup, self._slots = _attach(_setup(worker), agreement)
-            found = Restoring(setup, agreement, self._slots, worker)
-            self.step = found.load(objects, self._buckets, check)
+            self._owner = Owner(setup, agreement, values, restarted=used)
+            try:
+                found = Restoring(setup, agreement, self._slots, worker, self._owner)
+                self.step = found.load(objects, self._buckets, check)
+            except BaseException:
+                self._owner.stop(ended=not self._owner.restarted)
+                raise
         finally:
             worker.finish(0.0)
+        self._may_be_done = agreement.rank == 0 and self.step > 0 and not self._owner.restarted
         self._restore_id, self._memory = found.restore_id, setup.memory
+        self._rank, self._interval_s = agreement.rank, setup.interval_s
         #: With no daemon's memory, nobody else can write the last copy.
         self._no_daemon = setup.memory is None
         if not found.recorded and found.folder is not None:
@@ -77,7 +88,7 @@ class Session:
             agreement.leave()
             return
         held = RankSnapshots(found.whole, non_finite=found.non_finite)
-        self._saver = Saver(found.restore_id, agreement, self._slots, held, self._copier, check)
+        self._saver = Saver(found.restore_id, agreement, self._slots, held, self._copier, check, self._move)
         runtime.current().attached.setdefault("round_listeners", []).append(self._after_round)
         atexit.register(self.close, exiting=True)
         if self._no_daemon:
@@ -88,8 +99,12 @@ class Session:
                 signal.signal(signal.SIGTERM, self._terminate)
 
     def save(self, step: int) -> None:
+        self._may_be_done &= step <= self.step
         if self._saver is not None:
-            self._saver.save(step, capture(self._objects, self._buckets.orders()))
+            if (heartbeat := self._owner.heartbeat) is not None:
+                heartbeat.saves += 1
+                self._saver.next_folder = heartbeat.own_folder
+            self._saver.save(step, capture(self.objects, self._buckets.orders()))
 
     def close(self, *, terminating: bool = False, exiting: bool = False) -> None:
         saver, self._saver, self.closed = self._saver, None, True
@@ -100,6 +115,12 @@ class Session:
         atexit.unregister(self.close)
         failed = process.page[shared.FAILED_AT] or (hasattr(sys, "last_value") and not hasattr(sys, "ps1"))
         saver.stop(0.0 if terminating or failed else LAST_SNAPSHOT_TIMEOUT_S)
+        ended = not (failed or terminating)
+        if ended and self._may_be_done and process.step == self.step:
+            summary = f"This run has trained no step: it restored step {self.step}, and had nothing left "
+            summary += "to do. To train anew, give it a new name in HPD_JOB."
+            announce("nothing_to_train", "warning", summary=summary)
+        self._owner.stop(ended=ended)
         if self._copier is not None:
             if self._no_daemon:
                 self._copier.write_last(self._slots, decides_exit_code=exiting and not failed)
@@ -115,6 +136,17 @@ class Session:
         if self._copier is None or self._copier.copying is None:
             for slot in self._slots:
                 slot.close()
+
+    def _move(self, folder: Path) -> Copier:
+        """Another run has taken the job's folder."""
+        assert self._copier is not None
+        self._copier.stop(COPIER_TIMEOUT_S)
+        if self._memory is not None:
+            with contextlib.suppress(OSError):  # then the daemon's last copy fails, and it says so
+                RestoreRecord(self._restore_id, str(folder)).write(Path(self._memory))
+        to = self._copier.to._replace(folder=folder)
+        self._copier = Copier(to, self._rank, self._interval_s, {}, 0.0, fenced=False)
+        return self._copier
 
     def _terminate(self, number: int, _: object) -> None:
         if self._saver is None and os.getpid() == self._pid:

@@ -29,6 +29,11 @@ def test_pruning_spares_the_newest_verified_copy_of_each_check_and_one_suspect_c
     assert to_keep(copies, [Taint(1, 7, "model")], 2) == {key(1), key(6)}
 
 
+def test_pruning_spares_the_newest_verified_copy_from_before_the_latest_restore():
+    copies = {key(1): ["aic"], key(2): ["aic"], key(3): [], key(4, 2): ["aic"], key(5, 2): ["aic"]}
+    assert to_keep(copies, [], 1) == {key(2), key(5, 2)}
+
+
 def test_a_verified_snapshot_goes_to_disk_before_it_gives_up_its_slot():
     held = {key(1): ["aic"], key(8): [], key(9): []}
     assert plan([RankSnapshots(held)]) == Plan([key(1), key(9)])

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from hpdaemon.protocol.saved_state import SETUP_VARIABLE, slots_of
 from hpdaemon.snapshots import StateError
 from hpdaemon.snapshots.folder import copies_in
-from hpdaemon.snapshots.slots import Slot
+from hpdaemon.snapshots.slots import Slot, non_finite_in
 from tests.metrics.ranks import Ranks
 from tests.snapshots.trainer import Trainer, end_process, give_setup, round_ends
 
@@ -114,6 +114,8 @@ def test_a_nan_in_one_rank_s_shard_sends_all_ranks_back(jobs, tmp_path, place):
     give_setup(**{place: tmp_path}, world_size=2)
     jobs[2].run(poison_one_shard, os.environ[SETUP_VARIABLE])
     assert not [copy for copy in copies_in(tmp_path) if copy.verified and copy.key.step > 2]
+    if place == "memory":  # rank 0 knows it too
+        assert max(non_finite_in(map(Slot, slots_of(tmp_path, 0)))).step == 7
     assert run(jobs[2], sharded, 2, **{place: tmp_path})[0] == 2
 
 

@@ -26,11 +26,11 @@ class Box:
 class Trainer:
     """Each is a new start of the same script."""
 
-    def __init__(self, width=130, wrap=lambda model: model, rank=0, **more):
+    def __init__(self, width=130, wrap=lambda model: model, rank=0, lr=1e-3, **more):
         torch.manual_seed(0)
         nn = torch.nn
         self.model = wrap(nn.Sequential(nn.Linear(131, width), nn.Dropout(), nn.Linear(width, 2)))
-        self.optimizer = torch.optim.Adam(self.model.parameters())
+        self.optimizer = torch.optim.Adam(self.model.parameters(), lr)
         self.scheduler = torch.optim.lr_scheduler.MultiStepLR(self.optimizer, [2, 5])
         for seed in (torch.manual_seed, random.seed, np.random.seed):
             seed(rank + 1)
@@ -71,13 +71,15 @@ def round_ends(step, **verdicts):
         listener(step, verdicts)
 
 
-def give_setup(folder=None, memory=None, *, interval_s=0.0, keep=2, world_size=1):
+def give_setup(folder=None, memory=None, *, interval_s=0.0, keep=2, world_size=1, **more):
     """As a daemon does, with plain files for its memory."""
     if memory is not None:
         memory.mkdir(exist_ok=True)
         for path in (path for rank in range(world_size) for path in slots_of(memory, rank)):
             path.touch()
-    setup = Setup(folder and str(folder), interval_s, keep, memory and str(memory), 5.0, 0, world_size)
+    setup = Setup(
+        folder and str(folder), interval_s, keep, memory and str(memory), 5.0, 0, world_size, **more
+    )
     os.environ[SETUP_VARIABLE] = json.dumps(setup._asdict())
 
 

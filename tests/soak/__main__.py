@@ -16,7 +16,7 @@ from tests.soak import plan as plans
 from tests.soak.log import Log
 
 ROOT = Path(__file__).parents[2]
-PROGRAMS = ("etcd", "ip", "mosquitto", "nft", "nsenter", "setpriv", "ss", "unshare")
+PROGRAMS = ("etcd", "ip", "mosquitto", "nft", "nsenter", "setpriv", "unshare")
 
 
 def parse():

@@ -1,7 +1,9 @@
 """Deliver one fault. Each returns the details of what it hit, or None if there was nothing to hit."""
 
-import re
+import contextlib
 import signal
+
+import psutil
 
 from hpdaemon import processes
 from tests.soak import machine
@@ -57,8 +59,9 @@ def _find(cluster, target, node, local_rank):
     ranks = {mark["pid"] for mark in born}
     if target == "forkserver":
         return [pid for pid, parent in forked.items() if parent not in forked and pid not in ranks], {}
-    if not born:
-        return [], {}
-    listeners = machine.shell(f"{' '.join(machine.inside(node))} ss -Hltnp sport = :{born[-1]['store']}")
-    pids = map(int, re.findall(r"pid=(\d+)", listeners))
-    return [pid for pid in pids if forked.get(pid) in forked and pid not in ranks], {}
+    return [pid for pid in forked if _name(pid) == "hpdaemon-store"], {}
+
+
+def _name(pid):
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).name()

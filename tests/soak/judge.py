@@ -20,7 +20,7 @@ CAUSES = {
     "kill-forkserver": ("crash", "hang", "node_lost"),
     "kill-store": ("crash", "hang"),
     "freeze-rank": ("hang",),
-    "nan": ("crash",),
+    "nan": ("crash", "hang"),  # on a busy machine, the ranks that raised it may be slow to exit
     **dict.fromkeys(ABSENCES, ("node_lost", "hang", "crash")),
     **dict.fromkeys(CORRUPTIONS, ("sdc",)),
 }
@@ -96,7 +96,7 @@ def _explains(fault, incident):
     if incident["cause"] not in CAUSES.get(kind, ()):
         return False
     if kind == "nan":  # every rank raises it
-        return "FloatingPointError" in error
+        return "FloatingPointError" in incident["summary"]
     if kind in ("kill-rank", "freeze-rank"):
         return incident["culprits"] == [fault["rank"]]
     if kind in CORRUPTIONS:

@@ -19,7 +19,7 @@ _FUSE_INIT = 26
 
 
 def shell(script):
-    return subprocess.run(["sh", "-ec", script], check=True, stdout=subprocess.PIPE, text=True).stdout
+    subprocess.run(["sh", "-ec", script], check=True)
 
 
 def address(node):

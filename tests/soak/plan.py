@@ -7,23 +7,23 @@ WORLD_SIZE = 4
 
 #: Each kind of fault, and how often it is chosen. Those that cost an import of torch are rarer.
 KINDS = {
-    "kill-rank": 12,
+    "kill-rank": 14,
     "kill-daemon": 5,
-    "kill-forkserver": 3,
-    "kill-store": 3,
+    "kill-forkserver": 2,
+    "kill-store": 4,
     "kill-node": 4,
-    "freeze-rank": 7,
-    "freeze-daemon": 7,
-    "freeze-node": 6,
-    "cut-node": 6,  # from everything
-    "cut-link": 6,  # only between daemons, so that the ranks go on
+    "freeze-rank": 9,
+    "freeze-daemon": 8,
+    "freeze-node": 8,
+    "cut-node": 8,  # from everything
+    "cut-link": 8,  # only the lead's port, so that the ranks can go on
     "corrupt-compute": 4,
     "corrupt-weight": 1,
     "nan": 4,
-    "full-snapshots": 3,
-    "full-shm": 2,
-    "full-state": 2,
-    "hung-snapshots": 4,
+    "full-snapshots": 4,
+    "full-shm": 3,
+    "full-state": 3,
+    "hung-snapshots": 5,
 }
 CORRUPTIONS = ("corrupt-compute", "corrupt-weight")
 #: The script delivers these itself, in a step.

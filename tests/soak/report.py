@@ -6,7 +6,7 @@ from itertools import pairwise
 from tests.soak.log import SOURCES
 
 _ROUTINE = ("first_step", "job_started", "link_unauthenticated", "evidence_kept", "state_copied")
-_COMMON = {*SOURCES, "at", "seq", "ts", "v", "level", "job", "run", "node", "pid", "store", "position"}
+_COMMON = {*SOURCES, "at", "seq", "ts", "v", "level", "job", "run", "node", "pid", "position"}
 
 
 def timeline(record):

@@ -95,6 +95,7 @@ def test_a_sound_trial_passes(entries):
         ([fault("kill-node"), incident("node_lost", [1, 2], ["n1", "n2"])], "blame"),
         ([fault("full-shm"), incident("crash", [2], ["n1"])], "blame"),
         ([*NAN, RAISED, RAISED], "blame"),
+        ([*NAN, incident("crash", [1], ["n0"])], "blame"),
         ([*CORRUPTION, incident("crash", [2], ["n1"]), quarantined("n1")], "blame"),
         ([*CORRUPTION], "quarantine"),
         ([*CORRUPTION, quarantined("n1"), quarantined("n0")], "quarantine"),

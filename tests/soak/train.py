@@ -54,7 +54,6 @@ def mark(name, **fields):
     fields |= {"mark": name, "at": time.time(), "pid": os.getpid(), "node": os.environ["SOAK_NODE"]}
     fields |= {"rank": int(os.environ["RANK"]), "position": int(os.environ["GROUP_RANK"])}
     fields |= {"generation": int(os.environ["TORCHELASTIC_RESTART_COUNT"])}
-    fields |= {"store": int(os.environ["MASTER_PORT"])}
     with open("marks", "w") as pipe:
         pipe.write(json.dumps(fields) + "\n")
 

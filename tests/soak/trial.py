@@ -170,13 +170,10 @@ class Trial:
         self.cluster.start(node)
 
     def revive(self, node, killed):
-        self.wait_until_reaped(node, killed)
+        while killed is not None and self.cluster.daemons.get(node) is killed:  # until its exit is in the log
+            self.cluster.read(0.01)
         if node not in self.cluster.daemons:
             self.start(node)
-
-    def wait_until_reaped(self, node, killed):
-        while killed is not None and self.cluster.daemons.get(node) is killed:
-            self.cluster.read(0.01)
 
     def ctl(self, node, *words):
         command = self.cluster.ctl(node, *words)

@@ -266,7 +266,7 @@ class Copier:
         drafts = drafts_of(self.to.folder, self.to.restore_id)
         with contextlib.suppress(OSError):
             for name in names_in(drafts):
-                if Key.parse(name) not in (None, present):
+                if (key := Key.parse(name)) is not None and key < present:  # a later one may be the last copy
                     folders.discard(self.to.folder, drafts / name)
             folders.empty_trash(self.to.folder)
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import signal
 import sys
 import time
 from pathlib import Path
@@ -23,8 +22,6 @@ def main() -> None:
     Each line of its output is JSON: an event; for progress, the seconds that the next operation may take; or
     at the end, a string that says why a copy has failed.
     """
-    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):  # Slurm signals every process
-        signal.signal(number, signal.SIG_IGN)
     load_writer()
     with open(sys.argv[1]) as pipe:
         request = pipe.readline()

@@ -28,6 +28,18 @@ def two_nodes(daemons, *flags, each=({}, {}), **options):
     ]
 
 
+def awaits_request(process):
+    """Whether it has opened a pipe of the daemon, its grandparent, for reading."""
+
+    def pipes(pid):
+        links = (link for link in os.scandir(f"/proc/{pid}/fd") if int(link.name) > 2)
+        return {target for link in links if (target := os.readlink(link.path)).startswith("pipe:")}
+
+    with contextlib.suppress(OSError, psutil.Error):
+        return bool(pipes(process.pid) & pipes(process.parent().ppid()))
+    return False
+
+
 @contextlib.contextmanager
 def held_writers(daemons):
     """Let the job end while a writer that lists the copies blocks, on a FIFO. Gives a finder of writers."""
@@ -77,9 +89,10 @@ def test_a_stop_signal_ends_a_copy_that_hangs_and_cold_ranks_have_their_writer_r
     job = daemons.run(*flags, SCRIPT, WAIT=1, HPD_WARM_START="false", **DURABLE)
     job.event("state_copied")
     (server,) = psutil.Process(job.pid).children()
-    waiting = wait_for(lambda: [child for child in server.children() if child.cmdline() == server.cmdline()])
+    wait_for(lambda: any(map(awaits_request, server.children())))
+    waiting = server.children()
     with held_writers(daemons) as next_writer:
-        assert [next_writer()] == waiting
+        assert next_writer() in waiting
         job.signal(signal.SIGTERM)
         assert job.wait() == 74
     reason = job.event("job_finished")["reason"]
@@ -93,6 +106,14 @@ def test_a_final_snapshot_that_one_node_skips_fails_both_and_the_one_before_is_w
         assert "Cannot allocate memory" in (reason := node.event("job_finished")["reason"])
         assert "Trained to step 3, and step " in reason
     assert steps_on_disk(daemons) == [1, 2]
+
+
+def test_a_node_that_leaves_early_has_written_its_parts_and_the_other_completes_the_copy(daemons):
+    lead, other = two_nodes(daemons, "--exit-barrier-timeout", 0.1, each=({"LINGER": 1}, {}))
+    assert other.succeeds().events("job_left") != []
+    (daemons.folder / "go").touch()
+    lead.succeeds()
+    assert steps_on_disk(daemons) == [1, 3]
 
 
 def test_a_folder_that_is_not_shared_is_reported_at_the_first_copy_and_fails_both_nodes(daemons):

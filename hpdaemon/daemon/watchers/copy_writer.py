@@ -25,6 +25,10 @@ class CopyWriter:
         self._failure: str | None = None
         self._left_s = 0.0  # counted in polls and not by the clock, since the whole job may be suspended
 
+    @property
+    def started(self) -> bool:
+        return self._process is not None
+
     def start(self) -> None:
         """Have a process do its imports, and then wait for `write`. Raises OSError."""
         if self._process is None:

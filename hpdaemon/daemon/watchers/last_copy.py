@@ -33,7 +33,7 @@ RANKS_SHARE = 0.5
 EXIT_S = 4.0
 #: For a use of the folder that the exit can do without.
 BRIEF_S = 1.0
-#: Nodes that show no sign of writing are waited for three node timeouts, and at least this long.
+#: Nodes that show no sign of writing are waited for two node timeouts, and at least this long.
 MIN_SILENCE_S = 10.0
 #: How long a spare waits for any node to say that there is a last copy.
 SPARE_WAITS_S = 3.0
@@ -77,7 +77,7 @@ class LastCopy(Watcher):
             server = job.launcher.server
             needs_import = not ranks.state.warm or server is None or server.process.build != build()
             overdue = grace_s is not None and time.monotonic() - self._stopped_at >= grace_s * RANKS_SHARE
-            if needs_import and self._has_snapshots():
+            if needs_import and not self._writer.started and self._has_snapshots():
                 with contextlib.suppress(OSError):  # `write` tries again
                     self._writer.start()
             if overdue and self._has_snapshots():
@@ -219,12 +219,15 @@ class LastCopy(Watcher):
         drafts = self._drafts = Drafts(folder, restore_id)
         if final and is_suspect(final, held.get(final, ()), Taint.all_in(self._snapshots.memory)):
             final = self._final = None
-        marking = asyncio.create_task(_quietly(lambda: drafts.mark_final(final), STALL_S))
+        if not self._saw_ranks_end:  # the daemon before has read their pages
+            with contextlib.suppress(NotWritten):
+                final = self._final = (await self._look(STALL_S)).final
+        timeout_s = STALL_S if final else BRIEF_S
+        marking = asyncio.create_task(_quietly(lambda: drafts.mark_final(final), timeout_s))
         problem = await self._write(place, succeeded=True)
-        if problem is None:
+        if final is None or (problem is None and final in held):
             await marking
-            if final is None or final in held:
-                return
+            return
         try:
             marks = await self._look(STALL_S if problem is None else BRIEF_S)
         except NotWritten as error:
@@ -244,11 +247,11 @@ class LastCopy(Watcher):
             raise NotWritten(self._problem)
         if not self._ran_to_the_end() or (self._drafts is None and not self._saw_ranks_end):
             await self._find_drafts()
-        leaves_early = not finished and self._place is not None  # the nodes that stay wait for the rest
-        if self._drafts is None or leaves_early:
+        place = self._place
+        # A node that leaves early answers only for its own parts.
+        if self._drafts is None or (place is not None and (self._final is None or not finished)):
             return
         marks = await self._await_others()
-        place = self._place
         if place is not None and place.nodes > 1 and (marks.non_finite or not marks.whole):
             # The snapshot before is needed after all. Or two nodes have missed each other's parts.
             await self._write(place, succeeded=False)
@@ -272,7 +275,7 @@ class LastCopy(Watcher):
 
     async def _await_others(self) -> Marks:
         """Until the copy is whole, a node has given up, or none is writing."""
-        limit_s = max(MIN_SILENCE_S, 3 * self.job.spec.membership.node_timeout_s)
+        limit_s = max(MIN_SILENCE_S, 2 * self.job.spec.membership.node_timeout_s)
         if self.job.spec.rendezvous.backend == "alone" or (self._place and self._place.nodes == 1):
             limit_s = 0.0
         marks, silent_s = await self._look(STALL_S), 0.0

@@ -1,7 +1,8 @@
 """Saves step 1, waits until that is on disk, and ends with step 3. Its environment steers it.
 
 WAIT: wait for the file `go` before step 2. SKIP: the rank that has no memory for step 3.
-STUBBORN: ignore SIGTERM, and never end. PRIVATE: do without the daemon's memory.
+LINGER: wait for it at the end. STUBBORN: ignore SIGTERM, and never end.
+PRIVATE: do without the daemon's memory.
 """
 
 import errno
@@ -43,5 +44,5 @@ if given("SKIP") == rank:
     Slot.reserve = no_memory
 state.save(3)
 Path(f"trained-{rank}").touch()
-wait_until(lambda: not given("STUBBORN"))
+wait_until(lambda: not given("STUBBORN") and (not given("LINGER") or Path("go").exists()))
 print("ended")

@@ -31,6 +31,8 @@ from .snapshot_memory import SnapshotMemory
 #: Of the grace after a stop signal: the share of the ranks, and what is kept for the daemon's own exit.
 RANKS_SHARE = 0.5
 EXIT_S = 4.0
+#: The same if the folder hangs: a writer may then outlive SIGKILL, and the exit waits for it a while.
+HUNG_EXIT_S = 12.0
 #: For a use of the folder that the exit can do without.
 BRIEF_S = 1.0
 #: Nodes that show no sign of writing are waited for two node timeouts, and at least this long.
@@ -52,6 +54,7 @@ class LastCopy(Watcher):
         self._snapshots = snapshots
         self._writer = CopyWriter(job)
         self._writing: asyncio.Task[None] | None = None
+        self._heartbeat: Heartbeat | None = None  # while a writer runs
         self._stopped_at = math.inf  # by a signal, or by `ctl stop`
         self._last_seen: Path | None = None  # the last copy that a rank's event has named
         self._forget_generation()
@@ -170,7 +173,9 @@ class LastCopy(Watcher):
         while not (await asyncio.wait([task], timeout=LOOK_EVERY_S))[0]:
             deadline = (began if limited else max(began, self._stopped_at)) + launch.shutdown_timeout_s
             if launch.stop_grace_s is not None:
-                deadline = min(deadline, self._stopped_at + launch.stop_grace_s - EXIT_S)
+                hangs = self._heartbeat is not None and not self._heartbeat.folder_answers()
+                exit_s = HUNG_EXIT_S if hangs else EXIT_S
+                deadline = min(deadline, self._stopped_at + launch.stop_grace_s - exit_s)
             if time.monotonic() >= deadline:
                 return False
         return True
@@ -201,12 +206,14 @@ class LastCopy(Watcher):
             return None
         request = {"memory": str(snapshots.memory), "ranks": self.job.spec.launch.ranks}
         request |= {"keep": snapshots.setup.keep, "succeeded": succeeded}
-        heartbeat = Heartbeat(Drafts(Path(restore.folder), restore.restore_id), place.first_rank)
+        drafts = Drafts(Path(restore.folder), restore.restore_id)
+        heartbeat = self._heartbeat = Heartbeat(drafts, place.first_rank)
         beating = asyncio.get_running_loop().run_in_executor(None, heartbeat.run)
         try:
             return await self._writer.write(request, heartbeat.folder_answers)
         finally:
             heartbeat.ended.set()
+            self._heartbeat = None
             await asyncio.wait([beating], timeout=BRIEF_S)
 
     async def _write_final(self, place: Placement) -> None:

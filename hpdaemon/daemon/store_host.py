@@ -1,6 +1,7 @@
 """The lead's part in the job's store: a port and a fresh store for each generation."""
 
 import contextlib
+import os
 import socket
 from dataclasses import replace
 
@@ -9,6 +10,8 @@ from ..protocol.cluster import EXIT_FAILED, Certainty, Fault, Order, Phase
 from .job import Job
 
 BACKLOG = 65535  # every rank of the job may come at once. The kernel lowers it to net.core.somaxconn
+#: torchrun's own.
+RANK_0_HOSTS_VARIABLE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
 
 
 class StoreHost:
@@ -53,6 +56,8 @@ class StoreHost:
         if generation is None or generation == self._opened:
             return
         self._opened = generation
+        if os.environ.get(RANK_0_HOSTS_VARIABLE) == "1":
+            return
         # If the port has been taken, it is left to rank 0, whose error says so.
         if self._job.launcher.state.has_torch and (listener := ports.reserve([order.store_port])):
             with listener, contextlib.suppress(OSError):

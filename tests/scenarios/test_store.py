@@ -106,3 +106,9 @@ def test_a_python_without_torch_gets_no_store_and_a_broken_torch_matters_only_to
     daemon = daemons.run(script, **options)
     assert daemon.wait() == 1
     assert "could not start: ImportError: libcudart is missing." in daemon.event("incident")["summary"]
+
+
+def test_torchrun_s_variable_leaves_the_store_to_rank_0(daemons):
+    command = "--standalone", "--no-python", "printenv", "TORCHELASTIC_USE_AGENT_STORE"
+    assert daemons.run(*command, TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1).succeeds().stdout == "False\n"
+    assert daemons.run(*command).succeeds().stdout == "True\n"

@@ -135,9 +135,15 @@ def endings_are_true(record):
     for ended in record.log.find(note="ended"):
         faults = record.faults_at(ended["at"])
         away = {fault["node"] for fault in faults if fault["kind"] in ABSENCES}
-        leads = {mark["node"] for mark in record.log.find(mark="born", rank=0)[-1:]}
+        placed = {
+            mark["rank"]: mark["node"] for mark in record.log.find(mark="born") if mark["at"] < ended["at"]
+        }
+        lead = placed.get(0)
+        codes = {node: code for node, code in ended["codes"].items() if node in set(placed.values()) - away}
+        if lead not in away and any(codes.values()) and not all(codes.values()):
+            yield f"ending: only some of the job's nodes exited 0: {codes}"
         for node in ended["waiting"]:
-            if not away & {node, *leads}:
+            if not away & {node, lead}:
                 yield f"ending: {node} still waits for a job that has ended"
     for index, entry in enumerate(record.log):
         if entry.get("event") in ("job_finished", "job_left") and not _is_true_ending(record, entry):
@@ -152,6 +158,9 @@ def _is_true_ending(record, ending):
     kinds = {fault["kind"] for fault in faults}
     if code == 0 or any(stop["at"] < ending["at"] for stop in record.log.find(note="stop")):
         return True
+    if "out of reach" in reason:  # it has the code from etcd, and the lead has given the reason
+        told = record.log.find(event="job_finished", exit_code=code)
+        return not kinds.isdisjoint(ABSENCES) and any(each["reason"] != reason for each in told)
     if code == 86:
         corrupt = {fault["node"] for fault in faults if fault["kind"] in CORRUPTIONS}
         if ending["event"] == "job_left":

@@ -44,6 +44,8 @@ def success(digests=("d2",) * 4):
 
 
 NEXT = {"note": "episode", "index": 1}
+BORN = [{"mark": "born", "rank": rank, "node": f"n{rank}"} for rank in (0, 1)]
+OUT_OF_REACH = finished(1, "The job ended while this node was out of reach.")
 KILL = fault("kill-rank", rank=2)
 CORRUPTION = fault("corrupt-compute"), step("wrong")
 NAN = fault("nan"), {"mark": "nan"}, step("wrong")
@@ -73,6 +75,7 @@ def traceback(error, *files):
         [KILL, incident("crash", [2], ["n1"]), finished(137, "It failed.  No restarts are left"), ended(137)],
         [*CORRUPTION, incident("sdc", [2], ["n1"]), quarantined("n1"), finished(86), ended(86)],
         [*NAN, RAISED],
+        [fault("cut-node"), incident("node_lost", [], []), finished(1, "Gave up."), OUT_OF_REACH],
         [fault("cut-node", "n0"), incident("node_lost", [2, 3], ["n1"])],
         [fault("kill-node"), fault("kill-node", "n2"), incident("node_lost", [1, 2], ["n1", "n2"])],
         [fault("hung-snapshots"), finished(74), ended(74)],
@@ -107,6 +110,8 @@ def test_a_sound_trial_passes(entries):
         ([{"note": "exit", "node": "n1", "code": 1}], "ending"),
         ([finished(0), {"note": "exit", "node": "n0", "code": 1}], "ending"),
         ([KILL, ended(0, ["n1"])], "ending"),
+        ([*BORN, ended(0) | {"codes": {"n0": 0, "n1": 74}}], "ending"),
+        ([fault("cut-node"), OUT_OF_REACH], "ending"),
         ([{"note": "left", "commands": ["python"]}], "left running"),
         ([{"note": "stuck", "waiting_for": "the job"}], "stuck"),
         ([{"event": "internal_error", "node": "n0"}], "traceback"),

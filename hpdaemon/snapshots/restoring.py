@@ -6,7 +6,6 @@ import contextlib
 import functools
 import io
 import time
-from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,7 +26,9 @@ from .loading import Loading, Source
 from .non_finite import FiniteCheck
 from .ownership import Owner
 from .parts import Reader, read_file
-from .slots import Slot, holding, non_finite_in, slot_with
+from .restore_events import tell_non_finite, tell_restored, tell_rollback
+from .slots import Slot, holding, slot_with
+from .survey import count_surveys, vote_of
 
 # How long a node that has left the job may take to say that it is writing its parts.
 LEAVING_TIMEOUT_S = 2.0
@@ -140,7 +141,7 @@ class Restoring:
         return result
 
     def _take_survey(self, timeout_s: float) -> dict[str, Any]:
-        survey = self._agree(self._survey(timeout_s), _count_surveys)
+        survey = self._agree(self._survey(timeout_s), count_surveys)
         self.taints = {Taint(*taint) for taint in survey["taints"]}
         #: What every rank has in memory, and the checks that each has passed since.
         self.whole = {Key(*key): checks for key, checks in survey["whole"]}
@@ -159,19 +160,9 @@ class Restoring:
             raise StateError(_unreadable(self.folder, self._unresponsive))
 
     def _survey(self, timeout_s: float) -> dict[str, Any]:
-        """Ranks of another release may read it, so its fields keep their names."""
         memory = self._memory
-        labels = [slot.label for slot in self._slots if slot.label is not None]
         record = memory and RestoreRecord.read(memory)
-        vote: dict[str, Any] = {
-            "held": list(holding(self._slots).items()),
-            "non_finite": list(non_finite_in(self._slots)),
-            "seats": sorted({(label.rank, label.world_size) for label in labels}),
-            "garbled": any(slot.garbled for slot in self._slots),
-            "stamp": record.restore_id if record else 0,
-            "taints": Taint.all_in(memory) if memory else [],
-            "has_memory": memory is not None,
-        }
+        vote = vote_of(self._slots, memory, record)
         if self._agreement.rank != 0:
             return vote
         # Rank 0's folder is the job's, since command lines may differ between nodes.
@@ -340,7 +331,7 @@ class Restoring:
             taint for taint in self.taints if chosen is None or chosen.key.restore_id <= taint.restore_id
         ]
         if taints:
-            self._tell_rollback(step, max(taints), verified=chosen is not None)
+            tell_rollback(step, max(taints), verified=chosen is not None)
         elif chosen is None and self._newest_partial:
             why = "no durable copy was finished" if self.folder else "HPD_SNAPSHOT_DIR is not set"
             lost = self._newest_partial.step
@@ -350,8 +341,11 @@ class Restoring:
             place = "" if self.folder is None else f" in {self.folder}"
             announce("state_empty", "info", summary=f"Starting from step 0: nothing is saved{place}.")
         if chosen is not None:
-            self._tell_non_finite(chosen.key)
-            self._tell_restored(chosen, where)
+            tell_non_finite(chosen.key, self.non_finite)
+            size, newest = self._agreement.world_size, self._newest_partial
+            lost = newest if self._moved and not self.taints and newest not in self.non_finite else None
+            sizes = chosen.copy.world_size if chosen.copy else size, size
+            tell_restored(step, where if chosen.copy else None, chosen.verified, sizes, lost)
 
     def _record_origin(self, origin: Origin) -> None:
         """For a verdict that is learnt later."""
@@ -361,79 +355,6 @@ class Restoring:
         if (folder := self.folder) is not None and self.fenced and self._agreement.rank == 0:
             with contextlib.suppress(OSError, Unresponsive):
                 self._worker.run(lambda: origin.record(folder), folder_worker.SHORT_TIMEOUT_S)
-
-    def _tell_rollback(self, step: int, taint: Taint, *, verified: bool) -> None:
-        to = (
-            f"step {step}, the newest that is verified"
-            if verified
-            else "step 0, as no saved state is verified"
-        )
-        summary = f"Corruption was found at step {taint.step}. Going back to {to}."
-        discarded = [step + 1, taint.step] if taint.step > step else []
-        if discarded:
-            summary += f" Steps {step + 1} to {taint.step} are thrown away."
-        announce("rolled_back", "warning", discarded_steps=discarded, check=taint.check, summary=summary)
-
-    def _tell_non_finite(self, chosen: Key) -> None:
-        if chosen in self.non_finite:
-            summary = (
-                f"The state of step {chosen.step} is not finite. It is restored, as no finite state is saved."
-            )
-            announce("state_not_finite", "error", saved_step=chosen.step, summary=summary)
-        elif (newest := max(self.non_finite, default=chosen)) > chosen:
-            summary = (
-                f"Going back to step {chosen.step}, because the state of step {newest.step} is not finite."
-            )
-            announce("state_passed_over", "warning", saved_step=newest.step, summary=summary)
-
-    def _tell_restored(self, chosen: Candidate, where: str) -> None:
-        world_size = chosen.copy.world_size if chosen.copy else self._agreement.world_size
-        summary = f"Restored step {chosen.key.step} from {where}."
-        if world_size != self._agreement.world_size:
-            summary += f" The world size was {world_size} and is {self._agreement.world_size}."
-        if (
-            self._moved
-            and not self.taints
-            and self._newest_partial
-            and self._newest_partial not in self.non_finite
-            and self._newest_partial.step > chosen.key.step + 1
-        ):
-            summary += f" Newer state, up to step {self._newest_partial.step}, was lost with a node."
-        announce(
-            "state_restored",
-            "info",
-            source="disk" if chosen.copy else "memory",
-            path=where if chosen.copy else None,
-            verified=sorted(chosen.verified),
-            saved_world_size=world_size,
-            summary=summary,
-        )
-
-
-def _count_surveys(votes: list[dict[str, Any]]) -> dict[str, Any]:
-    if "error" in votes[0]:
-        return votes[0]
-    held = [{Key(*key): checks for key, checks in vote["held"]} for vote in votes]
-    recorded_ids = {vote["stamp"] for vote in votes}
-    same_ranks = all(
-        saved_as == [rank, len(votes)] for rank, vote in enumerate(votes) for saved_as in vote["seats"]
-    )
-    sizes = Counter(world_size for vote in votes for _, world_size in vote["seats"])
-    whole = policy.in_common(held) if same_ranks else {}
-    # A rank begins a snapshot only when the one before is whole.
-    once_whole = [key for keys in held for key in keys if key.serial > 1 or not same_ranks]
-    return votes[0] | {
-        "era": max(votes[0]["era"], *recorded_ids, *(key.restore_id for keys in held for key in keys)),
-        "stamp": max(recorded_ids) or votes[0]["era"],
-        "moved": not same_ranks or len(recorded_ids) > 1,
-        "all_here": any(ranks >= world_size for world_size, ranks in sizes.items()),
-        "taints": sorted({tuple(taint) for vote in votes for taint in vote["taints"]}),
-        "whole": [(key, sorted(checks)) for key, checks in whole.items()],
-        "non_finite": sorted({tuple(key) for vote in votes for key in vote.get("non_finite", ())}),
-        "remains": max(once_whole, default=None),
-        "garbled": any(vote["garbled"] for vote in votes),
-        "all_have_memory": all(vote.get("has_memory", True) for vote in votes),
-    }
 
 
 def _unreadable(folder: Path | None, why: str) -> str:

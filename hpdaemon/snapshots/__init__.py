@@ -1,7 +1,8 @@
 """`hpdaemon.State`: snapshots that outlive a rank, durable copies, and rollback to verified state.
 
 Read `session` first. It wires `restoring` (what to resume from), `saving` (snapshots in memory) and `copying`
-(copies on disk). What to keep and what to trust is decided in `policy.snapshot_choice`.
+(copies on disk). `ownership` says whose a folder is.
+What to keep and what to trust is decided in `policy.snapshot_choice`.
 """
 
 from __future__ import annotations

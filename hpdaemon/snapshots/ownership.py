@@ -164,5 +164,7 @@ def _torchrun_agent() -> str | None:
     """A name for the process that started this rank, and that will restart it."""
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return None
-    started_at = Path(f"/proc/{os.getppid()}/stat").read_text().rpartition(")")[2].split()[19]
-    return f"{socket.gethostname()}:{os.getppid()}:{started_at}"
+    with contextlib.suppress(OSError):  # a container's first process has no parent
+        started_at = Path(f"/proc/{os.getppid()}/stat").read_text().rpartition(")")[2].split()[19]
+        return f"{socket.gethostname()}:{os.getppid()}:{started_at}"
+    return None

@@ -161,7 +161,7 @@ class Restoring:
 
     def _survey(self, timeout_s: float) -> dict[str, Any]:
         memory = self._memory
-        record = memory and RestoreRecord.read(memory)
+        record = RestoreRecord.read(memory) if memory else None
         vote = vote_of(self._slots, memory, record)
         if self._agreement.rank != 0:
             return vote
@@ -343,9 +343,9 @@ class Restoring:
         if chosen is not None:
             tell_non_finite(chosen.key, self.non_finite)
             size, newest = self._agreement.world_size, self._newest_partial
-            lost = newest if self._moved and not self.taints and newest not in self.non_finite else None
+            gone = newest if self._moved and not self.taints and newest not in self.non_finite else None
             sizes = chosen.copy.world_size if chosen.copy else size, size
-            tell_restored(step, where if chosen.copy else None, chosen.verified, sizes, lost)
+            tell_restored(step, where if chosen.copy else None, chosen.verified, sizes, gone)
 
     def _record_origin(self, origin: Origin) -> None:
         """For a verdict that is learnt later."""

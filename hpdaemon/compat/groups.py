@@ -17,8 +17,10 @@ def default_store() -> Any:
 
 def members() -> dict[Any, list[int]]:
     """Each group that this rank belongs to, with its global ranks in order."""
+    dist: Any = sys.modules.get("torch.distributed")
+    if dist is None:  # a warm start hides it until the script imports torch
+        return {}
     with private("distributed_c10d._world.pg_group_ranks"):
-        dist = sys.modules["torch.distributed"]
         known = dict(dist.distributed_c10d._world.pg_group_ranks)
         return {group: list(ranks) for group, ranks in known.items() if isinstance(group, dist.ProcessGroup)}
 

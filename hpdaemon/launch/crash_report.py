@@ -44,10 +44,11 @@ def _text_on_any_disk(path: str | None) -> str:
     return ""
 
 
-def read_crash_report(page_path: str, error_file: str | None) -> CrashReport:
+def read_crash_report(page_path: str, page: memoryview, error_file: str | None) -> CrashReport:
     """From our own note, else from the `error.json` of torch's `@record`, else from faulthandler."""
     with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
-        note = json.loads(_text(page_path + shared.FAILURE_SUFFIX))
+        text = shared.read_text(page, shared.FAILURE_BYTES) or _text(page_path + shared.FAILURE_SUFFIX)
+        note = json.loads(text)
         errors = tuple(shorten(str(error), 2000) or "?" for error in note["errors"][:8])
         return CrashReport(int(note["exit_code"]), errors, shorten(str(note["traceback"])))
     with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):

@@ -39,7 +39,8 @@ class Rank(RankProcess):
         failed_at = self.page[shared.FAILED_AT] / 1e9
         at = failed_at or (not self.code and self.page[shared.RETURNED_AT] / 1e9) or self.exited_at
         recorded = self.error_file if self.code and self.code > 0 else None
-        crash = read_crash_report(self.page_path, recorded) if failed_at or self.code else CrashReport()
+        has_failed = failed_at or self.code
+        crash = read_crash_report(self.page_path, self.page, recorded) if has_failed else CrashReport()
         since = self.page[progress.BLOCKED_SINCE]
         blocked_s = self.exited_at - since / 1e9 if since > self.page[shared.STEP_AT] else 0.0
         timeout_s = self.page[progress.GROUP_TIMEOUT_MS] / 1000 or math.inf

@@ -240,7 +240,9 @@ class Lead:
         if fault.cause == "sdc":
             self.order = replace(self.order, record=verdicts.noted(self._record, self._record.generation))
         blamed = self._generation.blamed(fault)
-        quarantined = self._history.blame(blamed, fault, self.membership_rules.quarantine_after)
+        all_hang = fault.cause == "hang" and len(fault.culprits) == self.order.world_size > 1
+        at_fault = {} if all_hang else blamed
+        quarantined = self._history.blame(at_fault, fault, self.membership_rules.quarantine_after)
         decision = after_fault(
             self.restart_rules,
             self._record,

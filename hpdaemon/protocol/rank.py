@@ -36,11 +36,13 @@ EVENTS_READ = 10  # daemon: the offset in the event file up to which all is stor
 EVENTS_WAITING = 11  # a flag that the rank sets and the daemon clears: read the event file at the next poll
 EVENTS_DROPPED = 12  # rank: the first of DROP_COUNTERS counts, chosen by pid so that children do not race
 DROP_COUNTERS = 16
+FAILURE_BYTES = 29  # rank: the length of its note on an exception, if the file for that cannot be written
 VERDICT_BYTES = 30  # rank: the length of its verdict, once it has written one; see `verdict.py`
 LOG_ERRNO = 31  # rank: why its log folder could not be written
 SAVED_KEY = 48  # rank: the first of three, with the `Key` of its last `State.save()`; zeros before the first
-VERDICT = 256  # rank: from here to the end of the page
+TEXT = 256  # rank: from here to the end of the page, whichever of those two it wrote first
 PAGE_BYTES = 4096
+TEXT_BYTES = PAGE_BYTES - 8 * TEXT
 
 # With this much of its event file unread, a rank drops events. Errors may use one reserve, and ours two.
 MAX_BACKLOG_BYTES = 16 * 2**20
@@ -64,6 +66,17 @@ def open_page(path: str | None) -> memoryview:
         return map_page(descriptor)
     finally:
         os.close(descriptor)
+
+
+def write_text(page: memoryview, length_slot: int, text: str) -> None:
+    if not page[FAILURE_BYTES] and not page[VERDICT_BYTES]:
+        data = text.encode()[:TEXT_BYTES]
+        page[TEXT:].cast("B")[: len(data)] = data
+        page[length_slot] = len(data)
+
+
+def read_text(page: memoryview, length_slot: int) -> str:
+    return page[TEXT:].tobytes()[: page[length_slot]].decode(errors="replace")
 
 
 def create_page(path: str) -> int:

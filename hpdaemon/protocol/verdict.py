@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .events import shorten
-from .rank import VERDICT, VERDICT_BYTES
+from .rank import TEXT_BYTES, VERDICT_BYTES, read_text, write_text
 
 #: The state folder in which a rank that is found corrupt quarantines its node.
 STATE_DIR_VARIABLE = "HPDAEMON_STATE_DIR"
@@ -16,19 +16,15 @@ _MOST_CULPRITS = 64
 
 def leave(page: memoryview, result: Mapping[str, Any]) -> None:
     """`result` is a `stress_round` event. What does not fit is left out, the evidence first."""
-    room = page[VERDICT:].cast("B")
     kept = {**result, "culprits": culprits_of(result)[:_MOST_CULPRITS]}
     for name in ("evidence", "reason", "device"):
-        if len(json.dumps(kept)) > len(room):
+        if len(json.dumps(kept)) > TEXT_BYTES:
             kept.pop(name, None)
-    text = json.dumps(kept).encode()
-    room[: len(text)] = text
-    page[VERDICT_BYTES] = len(text)
+    write_text(page, VERDICT_BYTES, json.dumps(kept))
 
 
 def left_in(page: memoryview) -> dict[str, Any] | None:
-    size = page[VERDICT_BYTES]
-    return json.loads(page[VERDICT:].tobytes()[:size]) if size else None
+    return json.loads(read_text(page, VERDICT_BYTES)) if page[VERDICT_BYTES] else None
 
 
 def culprits_of(result: Mapping[str, Any]) -> list[int]:

@@ -29,16 +29,23 @@ class CrashWriter:
         self._runtime.page[shared.FAILED_AT if code else shared.RETURNED_AT] = time.monotonic_ns()
         if error is None or code == 0:
             return
-        with contextlib.suppress(OSError, MemoryError, RecursionError):
-            note = {
-                "exit_code": code,
-                "errors": [_headline(link) for link in _chain(error)],
-                "traceback": shorten("".join(traceback.format_exception(error)))
-                if _has_traceback(error)
-                else "",
-            }
-            with open(self._path, "w") as file:
-                json.dump(note, file)
+        with contextlib.suppress(MemoryError, RecursionError):
+            errors = [_headline(link) for link in _chain(error)]
+            trace = shorten("".join(traceback.format_exception(error))) if _has_traceback(error) else ""
+            try:
+                with open(self._path, "w") as file:
+                    json.dump({"exit_code": code, "errors": errors, "traceback": trace}, file)
+            except OSError:  # as with a full /dev/shm
+                shared.write_text(self._runtime.page, shared.FAILURE_BYTES, _short_note(code, errors, trace))
+
+
+def _short_note(code: int, errors: list[str], trace: str) -> str:
+    size = shared.TEXT_BYTES
+    while True:
+        note = {"exit_code": code, "errors": [error[:size] for error in errors], "traceback": trace[-size:]}
+        if len(text := json.dumps(note)) <= shared.TEXT_BYTES:
+            return text
+        size = size * 3 // 4
 
 
 def _exit_code(error: BaseException | None) -> int:

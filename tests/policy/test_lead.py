@@ -328,3 +328,11 @@ def test_a_lead_that_was_suspended_blames_only_a_node_that_does_not_dial_again(r
         job.say(replace(report, activity=Activity.READY, fault=link_lost("b")))
     job.wait(1, stalled=True)
     assert [each["culprit_nodes"] for each in job.incidents] == [blamed]
+
+
+@pytest.mark.parametrize(("culprits", "members"), [((0, 1), "ab"), ((1,), "ac")])
+def test_a_hang_of_every_rank_quarantines_no_node(culprits, members):
+    job = Job([2], "abc", quarantine_after=1)
+    job.lead.declare(Fault("hang", culprits, "They hang.", 124, Certainty.ORIGINAL), 0, job.now)
+    job.settle()
+    assert job.members == members

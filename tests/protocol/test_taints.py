@@ -43,9 +43,11 @@ def test_a_verdict_of_any_size_fits_the_page():
     assert verdict.left_in(page) is None
     verdict.leave(page, result | {"evidence": {"layer": "a"}})
     assert verdict.left_in(page) == result | {"evidence": {"layer": "a"}}
-    verdict.leave(page, result | {"evidence": {"layer": "a" * 5000}})
+    verdict.leave(page := open_page(None), result | {"evidence": {"layer": "a" * 5000}})
     assert verdict.left_in(page) == result
-    verdict.leave(page, result | {"reason": "é" * 5000, "culprits": list(range(10**5, 2 * 10**5))})
+    verdict.leave(
+        page := open_page(None), result | {"reason": "é" * 5000, "culprits": list(range(10**5, 2 * 10**5))}
+    )
     assert verdict.summary_of(verdict.left_in(page)).startswith(
         "The model check found silent data corruption on rank 100000, 100001,"
     )

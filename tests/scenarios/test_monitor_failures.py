@@ -81,3 +81,24 @@ def test_a_script_that_closes_the_monitor_s_socket_is_told(daemons):
     job = run(daemons, before=f"import gc, socket; {closes}").succeeds()
     assert "closed" in job.events("feature_off", feature="rank_status")[0]["reason"]
     assert job.events("incident") == job.events("internal_error") == []
+
+
+def test_a_slow_start_and_a_note_that_cannot_be_filed_lose_nothing(daemons):
+    script = daemons.script("""
+        import os, time
+        from _hpdaemon.protocol import progress, rank
+
+        page = rank.open_page(os.environ["HPDAEMON_PAGE"])
+        for _ in range(3):  # the monitor looks while torch is hidden
+            looked_at = page[progress.MONITOR_AT]
+            while page[progress.MONITOR_AT] == looked_at:
+                time.sleep(0.01)
+        import torch
+
+        os.symlink("/dev/full", os.environ["HPDAEMON_PAGE"] + rank.FAILURE_SUFFIX)
+        raise ValueError("a bad batch " + "é" * 5000)
+    """)
+    job = daemons.run("--standalone", script)
+    assert job.wait() == 1
+    assert job.event("incident")["evidence"]["error"].startswith("ValueError: a bad batch é")
+    assert job.events("feature_off") == []

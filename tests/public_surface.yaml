@@ -195,6 +195,9 @@ python:
   hpdaemon.planner.search: (config, top=5)
   hpdaemon.planner.valid_node_counts: (config, min_nodes, max_nodes, cards_per_node)
   hpdaemon.planner.validate: (config)
+  hpdaemon.rank.state.RefusedStateError: exists
+  hpdaemon.rank.state.RefusedStateError derives from Exception: exists
+  hpdaemon.rank.state.RefusedStateError derives from RuntimeError: exists
   hpdaemon.rank.state.State: (**objects)
   hpdaemon.rank.state.State.restore: (self)
   hpdaemon.rank.state.State.save: (self, step)
@@ -465,13 +468,16 @@ events:
 - evidence_kept
 - evidence_not_kept
 - feature_off
+- final_state_not_finite
 - first_step
+- flag_ignored
 - generation_started
 - hang_cleared
 - hang_confirmed
 - hang_suspected
 - incident
 - internal_error
+- job_changed
 - job_finished
 - job_growing
 - job_left
@@ -496,10 +502,12 @@ events:
 - node_refused
 - node_released
 - non_finite
+- nothing_to_train
 - output
 - plan_chosen
 - rank_exited
 - rank_garbled
+- rank_order_differs
 - reload_refused
 - restart_asked
 - resume_not_exact
@@ -512,10 +520,15 @@ events:
 - state_copied
 - state_damaged
 - state_empty
+- state_folder_in_use
+- state_folder_lost
 - state_lost
 - state_not_copied
+- state_not_finite
 - state_not_pinned
 - state_not_saved
+- state_owner_unknown
+- state_passed_over
 - state_restored
 - state_unprotected
 - straggler

@@ -45,7 +45,7 @@ def test_a_run_that_is_started_again_goes_on_exactly_and_old_copies_are_pruned(f
     assert Trainer().restore().train_to(8).weights() == unbroken
     assert events("state_restored")[-1]["path"] == str(copies(folder)[6])
     end_process()
-    assert {path.name for path in folder.glob(".*")} == {".era-4", ".origins", ".rank-0-era-4"}
+    assert {path.name for path in folder.glob(".*")} == {".era-4", ".rank-0-era-4"}
 
 
 def test_settings_name_the_folder_and_another_job_s_state_is_never_picked_up(tmp_path, monkeypatch):

@@ -34,7 +34,9 @@ def deliver(cluster, fault, node, undo):
     elif action == "hung":
         undo.enter_context(machine.hung(cluster.folder / "shared"))
     else:  # the script takes it from here, and the judge counts it only if the weights then differ
-        (cluster.folder / "orders" / f"{fault.kind}-{node}-{fault.local_rank}").touch()
+        (order := cluster.folder / "orders" / f"{fault.kind}-{node}-{fault.local_rank}").touch()
+        if fault.kind == "nan":  # a node that has become a spare must not take it in a later episode
+            undo.callback(order.unlink, missing_ok=True)
     return {}
 
 

@@ -52,7 +52,7 @@ class Record:
             ]
             if healed and kind in ABSENCES:  # a link takes that long to be given up and made again
                 until = max(until, healed[0] + NODE_TIMEOUT_S)
-            damaged = (mark for mark in self.log.find(mark="step", node=node) if not self.is_clean(mark))
+            damaged = (mark for mark in self.log.find(mark="step") if not self.is_clean(mark))
             if kind not in IN_SCRIPT or any(at < mark["at"] < until for mark in damaged):
                 found.append(fault | {"episode": episode, "until": until})
         return found

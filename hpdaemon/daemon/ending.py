@@ -12,6 +12,7 @@ import time
 from dataclasses import asdict, replace
 
 from ..protocol import state_files
+from ..protocol.cluster import EXIT_FAILED
 from .job import Job
 from .node import DISK_TIMEOUT_S
 from .spec import Outcome
@@ -21,7 +22,11 @@ VALID_S = 300.0
 #: How long the other nodes of a new run have to show that it is one.
 AWAIT_OTHERS_S = 10.0
 
-_SUCCEEDED = Outcome(0, "This node's ranks had exited with code 0.", finished=False)
+_UNKNOWN = Outcome(
+    EXIT_FAILED,
+    "This node's ranks had exited with code 0, but how the job ended is not known.",
+    finished=False,
+)
 _SCHEDULER_RUN = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT")
 
 
@@ -57,13 +62,16 @@ class Ending:
         job = self._job
         if job.outcome.done():
             return None if job.outcome.exception() or job.report.leave_request else job.outcome.result()
-        return _SUCCEEDED if job.report.succeeded else None
+        return _UNKNOWN if job.report.succeeded else None
 
     def _end_if_alone(self, earlier: Outcome) -> None:
         job = self._job
         alone = len(job.lead.reports) == 1 if job.lead else job.order is None
-        if alone and job.report.record.generation < 0:
-            killed = "Then this node's daemon was killed, and no other node is left."
+        can_run_alone = job.lead is not None and job.spec.membership.size_for(1)
+        if alone and not can_run_alone and job.report.record.generation < 0:
+            killed = (
+                "That was before this node's daemon was killed. No other node is left, so nothing was run."
+            )
             job.end(replace(earlier, reason=f"{earlier.reason} {killed}"))
 
     def _read(self) -> Outcome | None:

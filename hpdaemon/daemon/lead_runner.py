@@ -81,6 +81,7 @@ class LeadRunner:
         self._store = StoreHost(job)
         self._warned: dict[str, None] = {}
         self._ran_at = time.monotonic()
+        self._may_return: dict[str, float] = {}  # nodes that were lost after their success, until when
 
     async def open(self, listener: socket.socket | None = None, me: Join | None = None) -> None:
         job = self._job
@@ -131,8 +132,11 @@ class LeadRunner:
     async def _until_all_know(self) -> None:
         """A node that is between two daemons would miss the job's end, and a quarantine with it."""
         lead, deadline = self.lead, time.monotonic() + self._job.spec.membership.node_timeout_s
-        while time.monotonic() < deadline:
-            if not lead.absent and all(report.record.handled for report in lead.reports.values()):
+        while (now := time.monotonic()) < deadline:
+            away = lead.absent or any(
+                now < at and n not in lead.reports for n, at in self._may_return.items()
+            )
+            if not away and all(report.record.handled for report in lead.reports.values()):
                 return
             await asyncio.sleep(0.02)
 
@@ -181,6 +185,8 @@ class LeadRunner:
         report, order = self.lead.reports.get(join.node), self.lead.order
         running = order.record.generation if order.phase is Phase.RUN else None
         done = report is not None and report.succeeded and report.ran == running
+        if done:
+            self._may_return[join.node] = time.monotonic() + self._job.spec.membership.node_timeout_s
         if report and not done and report.leave_request is None and order.phase is not Phase.FINISH:
             self._job.emit(
                 "link_lost", "warning", peer=join.name, summary=f"Lost the link to {join.name}: {why}."

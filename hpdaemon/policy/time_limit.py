@@ -12,6 +12,8 @@ from .blame import signal_name
 HOLDS_S = 600.0
 #: A script may finish its step, and take one more for its ranks to agree, before it acts.
 STEPS_TO_ACT = 2
+#: The limit where steps are not counted, or there is a pause between them.
+TIME_TO_ACT_S = 120.0
 
 
 class Warned(NamedTuple):
@@ -24,7 +26,7 @@ class Warned(NamedTuple):
     @property
     def may_be_acting(self) -> bool:
         """Whether the ranks may still be busy with it, as with saving."""
-        return self.age_s <= HOLDS_S and self.steps_since <= STEPS_TO_ACT
+        return self.age_s <= TIME_TO_ACT_S and self.steps_since <= STEPS_TO_ACT
 
     def explains(self, fault: Fault) -> bool:
         if "signal" in fault.evidence:

@@ -30,6 +30,10 @@ def is_late(report: Report, record: JobRecord) -> bool:
 def late_incident(report: Report) -> dict[str, Any]:
     assert report.fault is not None
     is_culprit = report.leave_request is not None and report.leave_request.exit_code == EXIT_QUARANTINED
-    action = f"{report.name} was out of reach at the time. Whatever was trained from suspect state is undone."
+    action = f"{report.name} was out of reach at the time. "
+    if "restore_id" in report.fault.evidence:
+        action += "Whatever was trained from suspect state is undone."
+    else:
+        action += "Nothing is undone: if the job resumed from a checkpoint of those steps, it is suspect too."
     fields = incident.fields(report.fault, [report.name] * is_culprit, action, many_nodes=True)
     return fields | {"step": report.step, "generation": report.ran}

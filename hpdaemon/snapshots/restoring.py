@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from .. import runtime
 from ..policy import snapshot_choice as policy
 from ..protocol.saved_state import FORMAT, LEAVING, Key, RestoreRecord, Setup, drafts_of, names_in
-from ..protocol.taints import Origin, Taint, is_suspect
+from ..protocol.taints import Origin, Taint, is_suspect, with_inherited
 from . import folder as folders
 from . import folder_worker, generators
 from .agreement import Agreement
@@ -173,6 +173,7 @@ class Restoring:
         if record and record.folder and Path(record.folder).parent == expected.parent:
             expected = Path(record.folder)  # a run stays in the folder that it has used
         self._owner.restarted |= record is not None
+        origins = Origin.all_in(memory) if memory else []  # the folder may lack some
 
         def look() -> dict[str, Any]:
             try:
@@ -184,7 +185,7 @@ class Restoring:
                 "era": last,
                 "first_restore_id": first,
                 "signs": _is_a_node_leaving(drafts_of(folder, last)),
-                "taints": vote["taints"] + Taint.all_in(folder),
+                "taints": with_inherited(vote["taints"] + Taint.all_in(folder), origins),
             }
 
         return vote | {"folder": str(expected)} | self._ask_folder(expected, look, timeout_s)

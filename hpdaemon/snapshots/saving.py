@@ -63,15 +63,15 @@ class Saver:
 
     def save(self, step: int, capture: Capture) -> None:
         text = capture.contents.encode()
-        try:
-            plan = self._planned.result()
-        except StoreGone:
-            self._skip("the store is gone")  # the script's next collective will raise its own error
-            return
         self._serial += 1
         key, size = Key(self._restore_id, self._serial, step), capture.nbytes + len(text)
         if self._copier is not None:
             self._copier.note_save(key)
+        try:
+            plan = self._planned.result()
+        except StoreGone:
+            self._skip("the store is gone")
+            return
         slot, usable_slots = self._free_slot(plan.keep, size)
         if slot is not None:
             events = slot.fill(capture, text)

@@ -35,3 +35,8 @@ LOST_PEER = raised("RuntimeError: Connection closed by peer")
 def test_which_endings_a_warning_explains(endings, excused_by):
     fault = first_fault(endings)
     assert [each for each in (AT_ONCE, STEPS_LATER, MUCH_LATER) if each.explains(fault)] == excused_by
+
+
+def test_where_no_steps_are_counted_an_exception_minutes_later_is_a_failure():
+    assert Warned(signal.SIGUSR1, 60.0, 0).explains(first_fault([raised("ValueError: a bad batch")]))
+    assert not Warned(signal.SIGUSR1, 180.0, 0).explains(first_fault([raised("ValueError: a bad batch")]))

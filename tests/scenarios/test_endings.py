@@ -16,23 +16,42 @@ def start(daemons):
     def node(index, *command, conf="", **settings):
         flags = ["--nnodes", 2, "--node-rank", index, "--master-addr", "127.0.0.1", "--master-port", port]
         flags += ["--rdzv-conf", f"last_call_timeout=1,{conf}", "--no-python"]
-        return daemons.run(*flags, *command, node=f"n{index}", HPD_NODE_TIMEOUT=3, **settings)
+        return daemons.run(*flags, *command, node=f"n{index}", **{"HPD_NODE_TIMEOUT": 3} | settings)
 
     return node
 
 
-def test_a_daemon_that_is_killed_after_its_ranks_have_succeeded_knows_that_when_it_is_back(daemons, start):
+@pytest.mark.parametrize(("back_at_once", "code"), [(True, 0), (False, 1)])
+def test_a_daemon_that_is_killed_after_its_ranks_have_succeeded_does_not_wait_when_it_is_back(
+    daemons, start, back_at_once, code
+):
     command = "sh", "-c", "echo ran; while [ $RANK = 0 -a ! -e go ]; do sleep 0.05; done"
-    lead, killed = start(0, *command), start(1, *command)
+    timeout = {"HPD_NODE_TIMEOUT": 60 if back_at_once else 3}
+    lead, killed = start(0, *command, **timeout), start(1, *command, **timeout)
     wait_for(lambda: list(daemons.folder.glob("state-n1/daemons/*.ending")))
     killed.signal(signal.SIGKILL)
     (daemons.folder / "go").touch()
-    lead.succeeds()
+    lead.event("rank_exited" if back_at_once else "job_finished")
 
-    back = start(1, *command).succeeds()
-    assert "had exited with code 0. Then this node's daemon was killed" in back.event("job_left")["reason"]
-    assert back.stdout == ""
+    back = start(1, *command, **timeout)
+    assert (lead.wait(), back.wait(), back.stdout) == (0, code, "")
+    assert back_at_once or "how the job ended is not known" in back.event("job_left")["reason"]
     assert list(daemons.folder.glob("state-*/daemons/*.ending")) == []
+
+
+def test_a_daemon_that_is_killed_after_the_job_s_end_exits_with_its_code_when_it_is_back(daemons, start):
+    command = "sh", "-c", "echo ran; while [ $RANK = 0 -a ! -e go ]; do sleep 0.05; done"
+    lead, frozen = (start(index, *command, HPD_NODE_TIMEOUT=8) for index in (0, 1))
+    wait_for(lambda: list(daemons.folder.glob("state-n1/daemons/*.ending")))
+    frozen.signal(signal.SIGSTOP)  # the lead waits for it to have heard
+    (daemons.folder / "go").touch()
+    wait_for(lambda: any("Every rank" in p.read_text() for p in daemons.folder.glob("state-n0/*/*.ending")))
+    lead.signal(signal.SIGKILL)
+    frozen.signal(signal.SIGCONT)
+    frozen.succeeds()
+
+    back = start(0, *command, HPD_NODE_TIMEOUT=1).succeeds()
+    assert "so nothing was run" in back.event("job_finished")["reason"]
 
 
 def test_a_rank_that_fails_after_the_lead_has_died_is_in_the_last_line(daemons, start):

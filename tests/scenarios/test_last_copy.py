@@ -151,3 +151,24 @@ def test_a_rank_s_own_last_copy_that_fails_ends_with_74(daemons, supervised):
     assert job.wait() == 74
     assert (job.stdout, job.events("incident")) == ("ended\n", [])
     assert "File exists. Trained to step 3, and " in job.stderr.splitlines()[-1]
+
+
+def test_saves_that_were_skipped_for_want_of_the_store_are_not_taken_for_written(daemons):
+    script = daemons.script("""
+        import contextlib, os, socket, torch, hpdaemon
+
+        torch.distributed.init_process_group("gloo")
+        state = hpdaemon.State(model=torch.nn.Linear(2, 2))
+        state.restore()
+        state.save(1)
+        torch.distributed.barrier()
+        for name in os.listdir("/proc/self/fd"):
+            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(int(name))) as each:
+                if each.getpeername()[1:2] == (int(os.environ["MASTER_PORT"]),):
+                    each.shutdown(socket.SHUT_RDWR)
+        for step in range(2, 10):
+            state.save(step)
+    """)
+    job = daemons.run("--standalone", "--nproc-per-node", 2, script, **DURABLE)
+    assert job.wait() == 74
+    assert "Trained to step 9" in job.event("job_finished")["reason"]

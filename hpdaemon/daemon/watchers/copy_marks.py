@@ -33,6 +33,7 @@ class Marks(NamedTuple):
     touched: dict[str, int]  # by each node that is writing: when it last said so
     failure: str | None
     non_finite: bool  # whether some rank has found that of `final`
+    taint: Taint | None = None  # what makes all that these ranks saved suspect
 
     @property
     def whole(self) -> bool:
@@ -67,7 +68,8 @@ class Drafts(NamedTuple):
         names = names_in(self.path)
         finals = [Key.parse(name.removeprefix(_FINAL)) for name in names if name.startswith(_FINAL)]
         final = max(filter(None, [final, *finals]), default=None)
-        if any(taint.restore_id == self.restore_id for taint in Taint.all_in(self.folder)):
+        taint = max((t for t in Taint.all_in(self.folder) if t.restore_id == self.restore_id), default=None)
+        if taint is not None:
             final = None  # it is suspect, and the job ends for that reason
         parts = (re.fullmatch(r"rank-([0-9]+)\.json", name) for name in names_in(self.path / str(final)))
         ranks = {int(match[1]) for match in parts if match}
@@ -82,7 +84,7 @@ class Drafts(NamedTuple):
                 failure = failure or f"the node of rank {name.removeprefix(_FAILED)} has given up"
         copies = [key for name in names_in(self.folder) if (key := Key.parse(name))]  # last: a draft may move
         non_finite = (self.folder / str(final) / "non-finite").exists()
-        return Marks(copies, bool(finals), final, ranks, touched, failure, non_finite)
+        return Marks(copies, bool(finals), final, ranks, touched, failure, non_finite, taint)
 
 
 class Heartbeat:

@@ -27,6 +27,7 @@ from .base import JobView, Watcher
 from .copy_marks import Drafts, Heartbeat, Marks
 from .copy_writer import STALL_S, CopyWriter
 from .snapshot_memory import SnapshotMemory
+from .taints import condemned
 
 #: Of the grace after a stop signal: the share of the ranks, and what is kept for the daemon's own exit.
 RANKS_SHARE = 0.5
@@ -66,6 +67,7 @@ class LastCopy(Watcher):
         self._final: Key | None = None
         self._drafts: Drafts | None = None
         self._rank_trouble: str | None = None
+        self._taint: Taint | None = None  # that the folder has shown for the last ranks
         self._problem: str | None = None  # why this node's parts of the final copy are missing
 
     async def prepare(self, place: Placement) -> None:
@@ -132,7 +134,7 @@ class LastCopy(Watcher):
             await self._stop_writing()
             await self._give_up(str(error))
             return replace(outcome, exit_code=EXIT_STATE_NOT_WRITTEN, reason=await self._explain(str(error)))
-        return outcome
+        return outcome if self._taint is None else condemned(outcome, self._taint)
 
     async def close(self) -> None:
         self.job.node.on_change.remove(self._on_change)
@@ -263,6 +265,8 @@ class LastCopy(Watcher):
             # The snapshot before is needed after all. Or two nodes have missed each other's parts.
             await self._write(place, succeeded=False)
             marks = await self._look(STALL_S)
+        if marks.taint is not None:
+            return
         if marks.failure is not None:
             raise NotWritten(marks.failure)
         if not marks.whole:
@@ -298,7 +302,9 @@ class LastCopy(Watcher):
     async def _look(self, timeout_s: float) -> Marks:
         drafts, final = self._drafts, self._final
         assert drafts is not None
-        return await _in_folder(lambda: drafts.look(final), timeout_s)
+        marks = await _in_folder(lambda: drafts.look(final), timeout_s)
+        self._taint = marks.taint or self._taint
+        return marks
 
     # What is said
 

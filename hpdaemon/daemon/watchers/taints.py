@@ -44,7 +44,8 @@ class Taints(Watcher):
     def __init__(self, job: JobView, snapshots: SnapshotMemory) -> None:
         super().__init__(job)
         self._snapshots = snapshots
-        self._recorded: set[Taint] = set()  # by this daemon, even if no folder has taken them
+        self._known: set[Taint] = set()  # on this node, even if no folder has taken them
+        self._origins: set[Origin] = set()
         self._restore_before: RestoreRecord | None = None
         self._looking: asyncio.Future[list[Taint]] | None = None
         self.from_lead(TAINT, lambda found: self.record(found, durably=False))
@@ -82,30 +83,42 @@ class Taints(Watcher):
                 self.job.restart()
                 return
 
+    def on_ranks_gone(self, ranks: Ranks) -> None:
+        if self.job.spec.rendezvous.backend != "alone":
+            self._read_memory()  # it may be freed before `finish`
+
     async def finish(self, outcome: Outcome) -> Outcome:
+        """The last copy has looked at the folder. This adds what never got there."""
         report, alone = self.job.report, self.job.spec.rendezvous.backend == "alone"
         ran_to_the_end = report.succeeded and report.ran == report.record.generation
         if outcome.exit_code or alone or not ran_to_the_end or (taint := await self._condemning()) is None:
             return outcome
-        reason = f"{_learnt_late(taint)} Its result is suspect. Run it again, and it rolls back."
-        return replace(outcome, exit_code=EXIT_QUARANTINED, reason=reason)
+        return condemned(outcome, taint)
 
     async def _condemning(self) -> Taint | None:
         """What makes the state of this node's latest ranks suspect."""
         if (restore := self._snapshots.restore) is None:
             return None
-        origins = Origin.all_in(self._snapshots.memory) if self._recorded else []
-        taints = with_inherited(self._recorded, origins)
+        self._read_memory()
+        taints = with_inherited(self._known, self._origins)
         if restore.folder is not None:
             if self._looking is None or self._looking.done():  # a folder that hangs takes one thread only
-                look = asyncio.to_thread(_taints_in, Path(restore.folder), set(self._recorded))
+                look = asyncio.to_thread(_taints_in, Path(restore.folder), taints, set(self._origins))
                 self._looking = asyncio.ensure_future(look)
             if (await asyncio.wait([self._looking], timeout=FOLDER_TIMEOUT_S))[0]:
-                taints += self._looking.result()
-        return max((taint for taint in taints if taint.restore_id == restore.restore_id), default=None)
+                taints = [*taints, *self._looking.result()]
+        found = max((taint for taint in taints if taint.restore_id == restore.restore_id), default=None)
+        if found is not None and found.inherited and restore.folder is not None:
+            self.spawn(self._record_durably(found, Path(restore.folder)))
+        return found
+
+    def _read_memory(self) -> None:
+        with contextlib.suppress(OSError):
+            self._origins.update(Origin.all_in(self._snapshots.memory))
+            self._known.update(Taint.all_in(self._snapshots.memory))
 
     def _record_in_memory(self, taint: Taint) -> None:
-        self._recorded.add(taint)
+        self._known.add(taint)
         try:
             taint.record(self._snapshots.memory)
         except OSError:  # what cannot be marked must not be restored
@@ -117,11 +130,19 @@ class Taints(Watcher):
             self.job.emit("state_not_copied", summary=summary)
 
 
-def _taints_in(folder: Path, recorded: set[Taint]) -> list[Taint]:
+def _taints_in(folder: Path, known: list[Taint], origins: set[Origin]) -> list[Taint]:
+    """With what follows from the `known`. First add the origins that it lacks, as after a full disk."""
     with contextlib.suppress(OSError):
-        taints = [*recorded, *Taint.all_in(folder)]
-        return with_inherited(taints, Origin.all_in(folder)) if recorded else taints
+        for origin in origins.difference(Origin.all_in(folder)):
+            origin.record(folder)
+    with contextlib.suppress(OSError):
+        return with_inherited([*known, *Taint.all_in(folder)], {*origins, *Origin.all_in(folder)})
     return []
+
+
+def condemned(outcome: Outcome, taint: Taint) -> Outcome:
+    reason = f"{_learnt_late(taint)} Its result is suspect. Run it again, and it rolls back."
+    return replace(outcome, exit_code=EXIT_QUARANTINED, reason=reason)
 
 
 def _learnt_late(taint: Taint) -> str:

@@ -48,7 +48,9 @@ def read(plan, folder, clean):
     entries = [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
     output = {path.name: path.read_text(errors="replace") for path in folder.glob("*.out")}
     digests = clean.digests(max((each["step"] for each in entries if "digest" in each), default=0))
-    return judge.Record(plan, Log(entries), digests, weights.on_disk(folder / "kept/snapshots"), output)
+    ends = sum(each.get("note") == "ended" for each in entries)
+    copies = [weights.on_disk(folder / f"kept/snapshots-{index}") for index in range(ends)]
+    return judge.Record(plan, Log(entries), digests, copies, output)
 
 
 def conclude(plan, folder, code, clean, options):

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from tests.soak.cluster import NODE_TIMEOUT_S
 from tests.soak.log import Log
-from tests.soak.plan import CORRUPTIONS, IN_SCRIPT, WORLD_SIZE, Plan
+from tests.soak.plan import CORRUPTIONS, IN_SCRIPT, REMOVING, WORLD_SIZE, Plan
 
 #: These make a node miss what the others say.
 ABSENCES = ("kill-daemon", "kill-node", "freeze-daemon", "freeze-node", "cut-node", "cut-link")
@@ -24,8 +24,15 @@ CAUSES = {
     **dict.fromkeys(ABSENCES, ("node_lost", "hang", "crash")),
     **dict.fromkeys(CORRUPTIONS, ("sdc",)),
 }
+#: What the reason for exit code 74 may say, and the faults that make it true.
+COPY_FAILURES = {
+    "No space left": ("full-snapshots", "full-shm"),
+    "has not answered": ("hung-snapshots",),
+    "taken over": ABSENCES,
+    "no part came|killed|ended without finishing": (*REMOVING, "freeze-daemon"),
+}
 #: What the script may get from inside hpdaemon: the error of a lost peer or store, or a documented one.
-_EXPECTED_ERROR = re.compile(r"Dist\w*Error|RuntimeError: .*gloo|StateError|StoreGone")
+_EXPECTED_ERROR = re.compile(r"Dist\w*Error|RuntimeError: .*gloo|\bStateError|StoreGone")
 
 
 @dataclass
@@ -33,7 +40,7 @@ class Record:
     plan: Plan
     log: Log
     clean: list  # the clean run's digest after each step
-    copy: tuple | None = None  # the name and digest of the newest usable durable copy
+    copies: list  # at each end of the job, the name and digest of the newest usable durable copy, or None
     output: dict = field(default_factory=dict)  # by the name of its file
 
     def is_clean(self, mark):
@@ -77,26 +84,31 @@ def time_is_bounded(record):
 
 
 def weights_are_clean(record):
-    done = record.log.find(mark="done")
-    for mark in done:
+    for mark in record.log.find(mark="done"):
         if not record.is_clean(mark):
             yield f"weights: rank {mark['rank']} finished step {mark['step']} with other weights"
-    if record.succeeded():
+    # Each run of the job by itself, since running it again would repair what an untrue exit 0 has left.
+    for ended, copy in zip(record.log.find(note="ended"), record.copies, strict=True):
+        began = max(each["seq"] for each in record.log.find(note="submit") if each["seq"] < ended["seq"])
+        run = Log(record.log[began : ended["seq"]])
+        members = {mark["rank"]: mark["node"] for mark in run.find(mark="born")}.values()
+        content = {event["node"] for event in run.find(event=("job_finished", "job_left"), exit_code=0)}
+        if content.isdisjoint(members) and any(ended["codes"].values()):
+            continue
+        done = run.find(mark="done")
         if len({mark["rank"] for mark in done}) < WORLD_SIZE:
             yield "weights: the job exited 0, though not every rank finished"
-        elif record.copy is None or record.copy[1] != record.clean[done[-1]["step"]]:
-            yield f"copy: the job exited 0 at step {done[-1]['step']}, and the newest copy is {record.copy}"
+        elif copy is None or copy[1] != record.clean[done[-1]["step"]]:
+            yield f"copy: the job exited 0 at step {done[-1]['step']}, and the newest copy is {copy}"
 
 
-def _explains(fault, incident):
-    kind, evidence = fault["kind"], incident["evidence"]
-    error = evidence.get("error", "")
-    if kind in ("hung-snapshots", "full-snapshots"):
-        return "StateError" in error
+def _explains(fault, incident, *, alone):
+    kind = fault["kind"]
     if incident["cause"] not in CAUSES.get(kind, ()):
         return False
-    if kind == "nan":  # every rank raises it
-        return "FloatingPointError" in incident["summary"]
+    if kind == "nan":  # all ranks raise it. One may be named only if the others are held up, or do not exit
+        may_name = not alone or incident["cause"] == "hang"
+        return "FloatingPointError" in incident["summary"] and (may_name or not incident["culprits"])
     if kind in ("kill-rank", "freeze-rank"):
         return incident["culprits"] == [fault["rank"]]
     if kind in CORRUPTIONS:
@@ -113,7 +125,7 @@ def _is_explained(record, incident):
     faults = record.faults_at(incident["at"])
 
     def explained(**part):
-        return any(_explains(fault, incident | part) for fault in faults)
+        return any(_explains(fault, incident | part, alone=len(faults) == 1) for fault in faults)
 
     nodes, ranks = incident["culprit_nodes"], incident["culprits"]
     by_node = bool(nodes) and all(explained(culprit_nodes=[node]) for node in nodes)
@@ -168,8 +180,11 @@ def _is_true_ending(record, ending):
         leads = record.plan.backend == "c10d" and "n0" in corrupt
         no_spare = not record.plan.spares or not kinds.isdisjoint(ABSENCES)
         return bool(corrupt) and (leads or no_spare)
-    if code == 74:  # the last copy needs the folder, and every node with its memory
-        return bool(kinds - {"kill-rank", "freeze-rank", "kill-store", "full-state", *IN_SCRIPT})
+    if code == 74:
+        return any(re.search(text, reason) and kinds & set(by) for text, by in COPY_FAILURES.items())
+    if "how the job ended is not known" in reason:
+        killed = {fault["node"] for fault in faults if fault["kind"] in ("kill-daemon", "kill-node")}
+        return code == 1 and ending["node"] in killed
     if "No restarts are left" in reason:
         return any(
             incident["summary"].split(" It ran on")[0] in reason

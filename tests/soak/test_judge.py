@@ -43,19 +43,27 @@ def success(digests=("d2",) * 4):
     return [*done, finished(0), {"note": "exit", "node": "n0", "code": 0}, ended(0)]
 
 
+SUBMIT = {"note": "submit"}
+NO_ROOM, NO_PART = finished(74, "No space left on device"), finished(74, "no part came from rank 2")
 NEXT = {"note": "episode", "index": 1}
 BORN = [{"mark": "born", "rank": rank, "node": f"n{rank}"} for rank in (0, 1)]
 OUT_OF_REACH = finished(1, "The job ended while this node was out of reach.")
 KILL = fault("kill-rank", rank=2)
 CORRUPTION = fault("corrupt-compute"), step("wrong")
 NAN = fault("nan"), {"mark": "nan"}, step("wrong")
-RAISED = incident("crash", [0], ["n0"], "FloatingPointError: the loss is not finite")
+RAISED = incident("crash", [], [], "FloatingPointError: the loss is not finite")
 
 
-def record(*entries, end=None, copy=COPY, output="", **planned):
-    entries = [{"note": "episode", "index": 0}, *entries, *(success() if end is None else end)]
+def record(*entries, end=None, copy=COPY, copies=None, output="", **planned):
+    entries = [SUBMIT, {"note": "episode", "index": 0}, *entries, *(success() if end is None else end)]
     log = Log(entry | {"at": 10.0 * index} for index, entry in enumerate(entries))
-    return judge.Record(replace(plan.make(0, 1), **planned), log, CLEAN, copy, {"n0.out": output})
+    return judge.Record(
+        replace(plan.make(0, 1), **planned),
+        log,
+        CLEAN,
+        copies or [copy] * len(log.find(note="ended")),
+        {"n0.out": output},
+    )
 
 
 def verdict(*entries, **options):
@@ -78,7 +86,8 @@ def traceback(error, *files):
         [fault("cut-node"), incident("node_lost", [], []), finished(1, "Gave up."), OUT_OF_REACH],
         [fault("cut-node", "n0"), incident("node_lost", [2, 3], ["n1"])],
         [fault("kill-node"), fault("kill-node", "n2"), incident("node_lost", [1, 2], ["n1", "n2"])],
-        [fault("hung-snapshots"), finished(74), ended(74)],
+        [fault("full-snapshots"), NO_ROOM, ended(74)],
+        [fault("kill-node"), NO_PART, ended(74)],
         [fault("kill-node"), finished(1, "Gave up after 40 s."), ended(1, ["n1"])],
     ],
 )
@@ -104,12 +113,17 @@ def test_a_sound_trial_passes(entries):
         ([*CORRUPTION, quarantined("n1"), quarantined("n0")], "quarantine"),
         ([KILL, quarantined("n1")], "quarantine"),
         ([KILL, finished(86), ended(86)], "ending"),
-        ([KILL, finished(74), ended(74)], "ending"),
+        ([KILL, NO_PART, ended(74)], "ending"),
+        ([fault("kill-node"), NO_ROOM, ended(74)], "ending"),
+        ([fault("cut-link"), finished(74), ended(74)], "ending"),
+        ([KILL, finished(1, "how the job ended is not known")], "ending"),
+        ([fault("hung-snapshots"), incident("crash", [2], ["n1"], "RefusedStateError: no")], "blame"),
+        ([*NAN, RAISED | {"culprits": [0], "culprit_nodes": ["n0"]}], "blame"),
         ([KILL, finished(1, "Gave up after 40 s."), ended(1)], "ending"),
         ([KILL, finished(1, "No restarts are left"), ended(1)], "ending"),
         ([{"note": "exit", "node": "n1", "code": 1}], "ending"),
         ([finished(0), {"note": "exit", "node": "n0", "code": 1}], "ending"),
-        ([KILL, ended(0, ["n1"])], "ending"),
+        ([KILL, ended(1, ["n1"])], "ending"),
         ([*BORN, ended(0) | {"codes": {"n0": 0, "n1": 74}}], "ending"),
         ([fault("cut-node"), OUT_OF_REACH], "ending"),
         ([{"note": "left", "commands": ["python"]}], "left running"),
@@ -125,7 +139,14 @@ def test_exit_0_needs_the_clean_weights_on_every_rank_and_on_disk():
     assert verdict(end=success(["d2", "d2", "d1", "d2"])) == ["weights"]
     assert verdict(end=success(["d2"] * 3)) == ["weights"]
     assert verdict(copy=("step-00000001-era-1.1", "d1")) == verdict(copy=None) == ["copy"]
-    assert verdict(fault("full-snapshots"), end=[finished(74), ended(74)]) == ["unfinished"]
+    assert verdict(fault("full-snapshots"), end=[NO_ROOM, ended(74)]) == ["unfinished"]
+
+
+def test_a_second_run_does_not_make_up_for_an_untrue_exit_0():
+    first = fault("kill-node"), *BORN, *success()[:-1], ended(0) | {"codes": {"n0": 0, "n1": 74}}, SUBMIT
+    assert verdict(*first) == []
+    assert verdict(*first, copies=[("step-00000001-era-1.1", "d1"), COPY]) == ["copy"]
+    assert verdict(*first, end=success([])) == ["weights"]
 
 
 def test_a_job_with_a_spare_must_outlive_a_corrupt_node():

@@ -272,8 +272,14 @@ class Trial:
         endings = {node: self.log.find(self.attempt, event=ENDINGS, node=node)[-1:] for node in nodes}
         codes = {n: e.get("code", e.get("exit_code", 86)) for n in nodes if (e := self.ending(n))}
         reasons = {node: found[0]["reason"] for node, found in endings.items() if found}
+        self.keep("snapshots", f"snapshots-{len(self.log.find(note='ended'))}")
         self.cluster.note("ended", codes=codes, reasons=reasons, waiting=waiting)
         return not any(codes.values())
+
+    def keep(self, disk, name):
+        """The disks end with the trial. Drafts may still be changing."""
+        skipped = shutil.ignore_patterns("daemons", "filler-*", ".era-*", ".trash-*")
+        shutil.copytree(self.folder / "disks" / disk, self.folder / "kept" / name, ignore=skipped)
 
     def note_left(self, among=None):
         def left():
@@ -300,7 +306,8 @@ def main():
         trial.cluster.note("stuck", waiting_for=str(stuck))
     for node in trial.cluster.nodes:
         processes.send(trial.cluster.processes(node), signal.SIGKILL)
-    shutil.copytree(folder / "disks", folder / "kept", ignore=shutil.ignore_patterns("daemons", "filler-*"))
+    for disk in ("snapshots", *trial.cluster.nodes):
+        trial.keep(disk, disk)
 
 
 if __name__ == "__main__":

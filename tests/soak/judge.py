@@ -180,6 +180,9 @@ def _is_true_ending(record, ending):
         leads = record.plan.backend == "c10d" and "n0" in corrupt
         no_spare = not record.plan.spares or not kinds.isdisjoint(ABSENCES)
         return bool(corrupt) and (leads or no_spare)
+    if code == 74 and "has given up" in reason:  # a full disk had no room for why, so that node must say it
+        told = record.log.find(event="job_finished", exit_code=74)
+        return "full-snapshots" in kinds and any("No space left" in each["reason"] for each in told)
     if code == 74:
         return any(re.search(text, reason) and kinds & set(by) for text, by in COPY_FAILURES.items())
     if "how the job ended is not known" in reason:

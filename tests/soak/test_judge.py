@@ -88,6 +88,7 @@ def traceback(error, *files):
         [fault("kill-node"), fault("kill-node", "n2"), incident("node_lost", [1, 2], ["n1", "n2"])],
         [fault("full-snapshots"), NO_ROOM, ended(74)],
         [fault("kill-node"), NO_PART, ended(74)],
+        [fault("full-snapshots"), NO_ROOM, finished(74, "the node of rank 0 has given up"), ended(74)],
         [fault("kill-node"), finished(1, "Gave up after 40 s."), ended(1, ["n1"])],
     ],
 )
@@ -114,6 +115,7 @@ def test_a_sound_trial_passes(entries):
         ([KILL, quarantined("n1")], "quarantine"),
         ([KILL, finished(86), ended(86)], "ending"),
         ([KILL, NO_PART, ended(74)], "ending"),
+        ([fault("full-snapshots"), finished(74, "the node of rank 0 has given up"), ended(74)], "ending"),
         ([fault("kill-node"), NO_ROOM, ended(74)], "ending"),
         ([fault("cut-link"), finished(74), ended(74)], "ending"),
         ([KILL, finished(1, "how the job ended is not known")], "ending"),

@@ -2,12 +2,15 @@
 
 import contextlib
 import hashlib
+import json
 import os
 import socket
 import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from .. import runtime
+from ..protocol.rank import GENERATION_VARIABLE
 from ..protocol.saved_state import LEAVING, SETUP_VARIABLE, Key, Setup, drafts_of, names_in
 from . import folder as folders
 from . import heartbeat, hyperparameters, runs
@@ -37,7 +40,7 @@ class Owner:
     ) -> None:
         """`restarted`: it is known, without the folder, that this run has restored before."""
         self._setup, self._values, self._size = setup, values, str(agreement.world_size)
-        self.restarted = restarted
+        self.restarted = self._used = restarted
         self.heartbeat: Heartbeat | None = None
         name = os.urandom(6).hex()
         launchers = [setup.run or name]
@@ -46,6 +49,38 @@ class Owner:
                 "State.restore()", _torchrun_agent() or name, lambda votes: sorted(set(votes))
             )
         self._run = Run(name, launchers, socket.gethostname(), setup.task, "", {self._size: values})
+
+    def refusal_within_generation(self) -> str | None:
+        """A script may train twice, as in a sweep. The second must not take the state of the first."""
+        if self._used:
+            return None
+        values, command = self._first_restore()
+        if changed := hyperparameters.differences(values, self._values):
+            first, *_ = changed.values()
+            what = f"This job has already called State.restore() with other hyperparameters: {first}."
+            if not self._setup.named:
+                return f"{what} A job has one state, so run each training as a job of its own."
+            summary = f"{what} As HPD_JOB is set, it goes on from that state, with the saved values."
+            announce("job_changed", "warning", changed=[*changed], summary=summary)
+        elif command != _command_digest():
+            summary = "Another command of this job has called State.restore(), and this one gets its state."
+            announce("job_changed", "warning", changed=["script"], summary=summary)
+        return None
+
+    def _first_restore(self) -> tuple[Hyperparameters, str]:
+        """The values and the command of the first restore since the launcher last started the ranks."""
+        first = self._values, _command_digest()
+        if self._setup.memory is not None and (generation := os.environ.get(GENERATION_VARIABLE)):
+            path = Path(self._setup.memory, "first-restore")
+            with contextlib.suppress(OSError, ValueError):
+                written_in, values, command = json.loads(path.read_text())
+                if written_in == generation:
+                    return values, command
+            with contextlib.suppress(OSError):
+                path.write_text(json.dumps([generation, *first]))
+        elif self._setup.folder is not None and SETUP_VARIABLE not in os.environ and _torchrun_agent():
+            first = runtime.current().attached.setdefault(f"first restore in {self._setup.folder}", first)
+        return first
 
     def claim(self, folder: Path) -> Claim:
         """Call it in the folder's thread. Raises RefusedStateError, and has then changed nothing."""
@@ -150,6 +185,10 @@ def _holds_state(folder: Path, last_id: int) -> bool:
     """Or is about to, from a daemon that is writing its last copy."""
     drafts = names_in(drafts_of(folder, last_id))
     return any(map(Key.parse, names_in(folder))) or any(name.startswith(LEAVING) for name in drafts)
+
+
+def _command_digest() -> str:
+    return hashlib.sha256(json.dumps(sys.argv).encode()).hexdigest()[:16]
 
 
 def _script_digest() -> str:

@@ -165,6 +165,8 @@ class Restoring:
         vote = vote_of(self._slots, memory, record)
         if self._agreement.rank != 0:
             return vote
+        if refusal := self._owner.refusal_within_generation():
+            return {"error": refusal, "refused": True}
         # Rank 0's folder is the job's, since command lines may differ between nodes.
         vote |= {"folder": self._setup.folder, "era": 0, "signs": False}
         if self._setup.folder is None:

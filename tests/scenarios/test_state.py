@@ -113,3 +113,22 @@ def test_sigterm_writes_a_copy_with_a_daemon_and_without_and_each_finds_the_othe
     paused(9)
     service.signal(signal.SIGTERM)
     assert [event["saved_step"] for event in service.succeeds().events("state_copied")] == [7, 9]
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_second_training_in_one_job_does_not_take_the_state_of_the_first(daemons, wrapped):
+    script = daemons.script("""
+        import sys, torch, hpdaemon
+
+        for lr in map(float, sys.argv[1:]):
+            model = torch.nn.Linear(2, 2)
+            state = hpdaemon.State(model=model, optimizer=torch.optim.SGD(model.parameters(), lr=lr))
+            print(state.restore())
+            state.save(1)
+    """)
+    stages = f"{sys.executable} {script} 0.1 0.1 && {sys.executable} {script} 0.5"
+    job = daemons.run(
+        "--standalone", *(["--no-python", "sh", "-c", stages] if wrapped else [script, 0.1, 0.1, 0.5])
+    )
+    assert (job.wait(), job.stdout.split()) == (1, ["0", "1"])
+    assert "optimizer.param_groups.0.lr was 0.1 and is 0.5. A job has one state" in job.stderr

@@ -124,7 +124,9 @@ def test_a_named_job_resumes_with_a_warning_each_time_and_a_restart_with_none(tm
 
 
 def test_a_changed_script_and_a_run_with_nothing_to_do_resume_with_a_warning(tmp_path, monkeypatch, events):
-    monkeypatch.setattr(sys.modules["__main__"], "__file__", str(script := tmp_path / "train.py"))
+    monkeypatch.setattr(
+        sys.modules["__main__"], "__file__", str(script := tmp_path / "train.py"), raising=False
+    )
     give_setup(tmp_path / "job")
     script.write_text("one")
     run_to(2)

@@ -64,7 +64,7 @@ class Owner:
             announce("job_changed", "warning", changed=[*changed], summary=summary)
         elif command != _command_digest():
             summary = "Another command of this job has called State.restore(), and this one gets its state."
-            announce("job_changed", "warning", changed=["script"], summary=summary)
+            announce("job_changed", "warning", changed=["command"], summary=summary)
         return None
 
     def _first_restore(self) -> tuple[Hyperparameters, str]:
@@ -101,7 +101,7 @@ class Owner:
                 launchers = sorted({*own.launchers, *self._run.launchers})
                 run = own._replace(launchers=launchers, began=self._with_own_values(own))
             else:
-                run = self._run._replace(script=_script_digest())
+                run = self._run._replace(script=_script_digest(), command=_command_digest())
                 if known and _holds_state(folder, last_id):
                     notices = [] if self.restarted else self._compare(folder, known[-1], run)
                     run = run._replace(began=known[-1].began if notices else self._with_own_values(known[-1]))
@@ -146,6 +146,9 @@ class Owner:
                 f"The state in {folder} is untouched.{more} "
                 f"To resume all the same, with the saved values, remove {folder / RUNS}."
             )
+        if saved.command not in ("", new.command) and not self._setup.named:
+            summary = f"The script's command has changed since the last run. The job resumes from {folder}. "
+            return [(f"{summary}To start from step 0, give it a name in HPD_JOB.", ["command"])]
         if saved.script and new.script and saved.script != new.script:
             summary = f"The script's text has changed since the last run. The job resumes from {folder}. "
             return [(f"{summary}To start from step 0, give it a new name in HPD_JOB.", ["script"])]
@@ -188,7 +191,8 @@ def _holds_state(folder: Path, last_id: int) -> bool:
 
 
 def _command_digest() -> str:
-    return hashlib.sha256(json.dumps(sys.argv).encode()).hexdigest()[:16]
+    program, *arguments = sys.argv or [""]
+    return hashlib.sha256(json.dumps([os.path.basename(program), *arguments]).encode()).hexdigest()[:16]
 
 
 def _script_digest() -> str:

@@ -31,6 +31,7 @@ class Run(NamedTuple):
     script: str  # a digest of its text
     began: dict[str, Hyperparameters]  # what the saved job first began with, at each world size
     first_restore_id: int = 0  # all that is older is from the runs before it
+    command: str = ""  # a digest of rank 0's own, which behind a wrapper is not in the folder's name
 
 
 def all_in(folder: Path, after: int = 0) -> dict[int, Run | None]:

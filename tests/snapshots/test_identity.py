@@ -134,6 +134,9 @@ def test_a_changed_script_and_a_run_with_nothing_to_do_resume_with_a_warning(tmp
     assert [run_to(3), run_to(3)] == [2, 3]
     assert [event["changed"] for event in events("job_changed")] == [["script"]]
     assert [event["step"] for event in events("nothing_to_train")] == [3]
+    monkeypatch.setattr(sys, "argv", [*sys.argv, "--seed=2"])  # as a wrapper may, under --no-python
+    assert run_to(4) == 3
+    assert events("job_changed")[-1]["changed"] == ["command"]
 
 
 def test_objects_that_have_been_trained_in_this_process_are_restored_again(tmp_path):

@@ -80,7 +80,8 @@ class Node:
     # Quarantine
 
     def refusal(self) -> str:
-        return f"{self.settings.node} is quarantined: {self.quarantined} `hpdaemon ctl release` lifts that."
+        why = str(self.quarantined).rstrip(".")
+        return f"{self.settings.node} is quarantined: {why}. `hpdaemon ctl release` lifts that."
 
     def quarantine(self, reason: str, *, ours: bool = True) -> None:
         """Take no job from now on, and leave the present one. Not `ours`: another daemon has recorded it."""

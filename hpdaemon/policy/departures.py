@@ -10,6 +10,8 @@ from .membership import MembershipRules
 #: How long a quarantined lead waits for the other nodes, to tell them that the job cannot start.
 AWAIT_OTHERS_S = 60.0
 
+_NO_OTHER = "The job has no other node to go on with."
+
 
 @dataclass(frozen=True)
 class Refusal:
@@ -27,7 +29,7 @@ def ends_job(report: Report) -> bool:
 def why_needed(rules: MembershipRules, who: str, staying: int, *, leads: bool) -> str | None:
     """Why the job cannot go on without the nodes named in `who`, if it cannot."""
     if not staying:
-        return "The job has no other node to go on with."
+        return _NO_OTHER
     if not rules.size_for(staying):
         return f"Without {who} the job has {staying} of the {rules.sizes[0]} nodes that it needs."
     if leads and not rules.outlives_lead:
@@ -40,7 +42,10 @@ def why_job_ends(rules: MembershipRules, request: LeaveRequest, needed_because: 
     if request.kind is Departure.END:
         return request.reason
     replaceable = rules.outlives_lead and request.exit_code != EXIT_QUARANTINED  # on etcd another may come
-    return f"{request.reason} {needed_because}" if needed_because and not replaceable else None
+    if not needed_because or replaceable:
+        return None
+    all_were_stopped = needed_because == _NO_OTHER and request.exit_code > 128  # as by a scheduler
+    return request.reason if all_were_stopped else f"{request.reason} {needed_because}"
 
 
 def why_never_enough(

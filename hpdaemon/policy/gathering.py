@@ -101,5 +101,6 @@ def missing(rules: MembershipRules, reports: Mapping[str, Report], names: Mappin
     if numbered and (absent := set(range(needed)) - given):
         return f"Waiting for node rank {spans(absent)} of {needed} nodes.{hint}"
     gone = sorted(name for node, name in names.items() if node not in reports)
-    text = f"{len(reports)} nodes are here; the job needs {needed} and takes {rules.sizes[-1]}."
+    here = "1 node is" if len(reports) == 1 else f"{len(reports)} nodes are"
+    text = f"{here} here; the job needs {needed} and takes {rules.sizes[-1]}."
     return f"{text} Waiting for {', '.join(gone[:8]) or 'more'}.{hint}"

@@ -132,3 +132,16 @@ def test_a_second_training_in_one_job_does_not_take_the_state_of_the_first(daemo
     )
     assert (job.wait(), job.stdout.split()) == (1, ["0", "1"])
     assert "optimizer.param_groups.0.lr was 0.1 and is 0.5. A job has one state" in job.stderr
+
+
+def test_a_job_that_ends_on_nan_says_so_in_its_last_line(daemons):
+    script = daemons.script("""
+        import torch, hpdaemon
+
+        state = hpdaemon.State(model=(model := torch.nn.Linear(2, 2)))
+        state.save(state.restore() + 1)
+        model.weight.data.fill_(torch.nan)
+        state.save(2)
+    """)
+    job = daemons.run("--standalone", script, **DURABLE).succeeds()
+    assert job.event("job_finished")["reason"].endswith("But the final state is not finite.")

@@ -90,6 +90,7 @@ def test_without_exit_on_sdc_training_goes_on_and_a_check_that_never_judges_rais
     found = daemon.events("stress_round", verdict="sdc")
     assert [(e["level"], e["suspect_steps"]) for e in found] == [("error", [3, 3]), ("error", [3, 4])]
     assert daemon.events("incident") == daemon.events("node_quarantined") == []
+    assert "found silent data corruption on rank 0" in daemon.event("job_finished")["reason"]
     (alert,) = daemon.events("stress_inconclusive")
     assert (alert["check"], alert["rank"], "no process group" in alert["summary"]) == ("hccs", 0, True)
 

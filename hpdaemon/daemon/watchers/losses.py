@@ -2,10 +2,12 @@
 
 import asyncio
 import time
+from dataclasses import replace
 from math import inf
 
 from ...policy.losses import NonFiniteLoss, alert, non_finite_loss
 from ...protocol.events import Event
+from ..spec import Outcome
 from .base import JobView, Topic, Watcher
 from .verdicts import RUN_ROUND
 
@@ -23,6 +25,7 @@ class Losses(Watcher):
         self._broken: dict[int, tuple[int, float]] = {}  # by rank: the generation and time of the last
         self._alerted = -1, -inf
         self._losses: list[NonFiniteLoss] = []
+        self._ended_non_finite: int | None = None  # the generation
         self.from_nodes(NON_FINITE, self._collect)
 
     def on_rank_event(self, event: Event) -> None:
@@ -31,6 +34,13 @@ class Losses(Watcher):
             if _is_new(now, self._broken.get(rank, (-1, -inf))):
                 self.job.tell_lead(NON_FINITE, NonFiniteLoss(event["step"], rank, *broken))
             self._broken[rank] = now
+        elif event["event"] == "final_state_not_finite":
+            self._ended_non_finite = event["generation"]
+
+    async def finish(self, outcome: Outcome) -> Outcome:
+        if outcome.exit_code or self._ended_non_finite != self.job.report.ran:
+            return outcome
+        return replace(outcome, reason=f"{outcome.reason} But the final state is not finite.")
 
     def _collect(self, loss: NonFiniteLoss, sender: str) -> None:
         if _is_new(now := (self.job.report.ran, time.monotonic()), self._alerted):

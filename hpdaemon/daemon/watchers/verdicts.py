@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from ...launch.ranks import Ranks
@@ -12,6 +13,7 @@ from ...protocol import verdict
 from ...protocol.cluster import EXIT_QUARANTINED, Certainty, Fault
 from ...protocol.events import Event
 from ...ticks import tick
+from ..spec import Outcome
 from .base import JobView, Topic, Watcher
 from .taints import Corruption, Taints
 
@@ -52,6 +54,7 @@ class Verdicts(Watcher):
     def __init__(self, job: JobView, taints: Taints) -> None:
         super().__init__(job)
         self._taints = taints
+        self._passed_over: str | None = None  # the first verdict that did not stop the job
         self._inconclusives = Inconclusives(job.emit)
         self.from_nodes(RUN_ROUND, lambda *_: job.tell_nodes(RUN_ROUND, None))
         self.from_lead(RUN_ROUND, self._ask_ranks)
@@ -75,6 +78,14 @@ class Verdicts(Watcher):
             self._inconclusives.count(event)
             if event.get("verdict") == "sdc" and event.get("fatal"):
                 self._condemn(event)
+            elif event.get("verdict") == "sdc":
+                self._passed_over = self._passed_over or verdict.summary_of(event)
+
+    async def finish(self, outcome: Outcome) -> Outcome:
+        if outcome.exit_code or self._passed_over is None:
+            return outcome
+        why = "Training went on, as HPD_STRESS_EXIT_ON_SDC is off."
+        return replace(outcome, reason=f"{outcome.reason} {self._passed_over} {why}")
 
     def _condemn(self, result: Mapping[str, Any]) -> None:
         """In this order, since a daemon may be killed at any point, and with no need of the lead."""

@@ -7,7 +7,7 @@ setting counts, and not what a script may have measured, drawn or been handed by
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -40,7 +40,9 @@ def of(objects: Mapping[str, Any], states: Mapping[str, Any]) -> Hyperparameters
             continue
         if strict:
             found[name] = json.dumps(type(each).__name__)
-        state = {"param_groups": each.param_groups} if optimizes else states.get(name, {})
+        state = states.get(name, {})
+        if optimizes:
+            state = {"param_groups": each.param_groups, "has_state": bool(getattr(each, "state", None))}
         found |= {".".join(path): json.dumps(value) for path, value in _within(state, (name,), strict=strict)}
     return found
 
@@ -52,6 +54,11 @@ def differences(before: Hyperparameters, now: Hyperparameters) -> dict[str, str]
         for name, value in now.items()
         if before.get(name, value) != value and json.loads(before[name]) != json.loads(value)
     }
+
+
+def shows_progress(changed: Iterable[str]) -> bool:
+    """Whether the script has loaded a checkpoint of its own, which hides the values that it began with."""
+    return any(name.endswith((".has_state", ".last_epoch")) for name in changed)
 
 
 def _within(value: Any, path: tree.Path, *, strict: bool) -> Iterator[tuple[tree.Path, Any]]:

@@ -58,9 +58,9 @@ class Owner:
         if changed := hyperparameters.differences(values, self._values):
             first, *_ = changed.values()
             what = f"This job has already called State.restore() with other hyperparameters: {first}."
-            if not self._setup.named:
+            if not (self._setup.named or hyperparameters.shows_progress(changed)):
                 return f"{what} A job has one state, so run each training as a job of its own."
-            summary = f"{what} As HPD_JOB is set, it goes on from that state, with the saved values."
+            summary = f"{what} This one goes on from that state, with the saved values."
             announce("job_changed", "warning", changed=[*changed], summary=summary)
         elif command != _command_digest():
             summary = "Another command of this job has called State.restore(), and this one gets its state."
@@ -138,8 +138,9 @@ class Owner:
             what = f"The saved job began with other hyperparameters: {first}."
             more = f" Also, {'; '.join(others[:5])}." if others else ""
             more += "" if size == self._size else f" The world size was {size} and is {self._size}."
-            if self._setup.named:
-                summary = f"{what}{more} As HPD_JOB is set, it resumes from {folder}, with the saved values."
+            if self._setup.named or hyperparameters.shows_progress(changed):
+                why = "HPD_JOB is set" if self._setup.named else "the script has loaded state of its own"
+                summary = f"{what}{more} As {why}, it resumes from {folder}, with the saved values."
                 return [(summary, [*changed])]
             raise RefusedStateError(  # an incident's summary has only the first line
                 f"{what} Undo that to resume, or set HPD_JOB to start a new job from step 0.\n"

@@ -112,6 +112,16 @@ def test_a_new_run_with_other_hyperparameters_is_refused_and_changes_nothing(tmp
     assert events("job_changed") == []
 
 
+def test_a_script_that_has_loaded_its_own_checkpoint_is_not_refused(tmp_path, events):
+    give_setup(tmp_path)
+    first = Trainer().restore().train_to(3)
+    end_process()
+    again = Trainer()
+    again.optimizer.load_state_dict(first.optimizer.state_dict())
+    assert again.restore().step == 3
+    assert "the script has loaded state of its own" in events("job_changed")[0]["summary"]
+
+
 def test_a_named_job_resumes_with_a_warning_each_time_and_a_restart_with_none(tmp_path, events):
     give_setup(tmp_path, named=True)
     assert [run_to(1), run_to(2, lr=0.05), run_to(3, lr=0.05), run_to(4)] == [0, 1, 2, 3]

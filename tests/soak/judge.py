@@ -5,6 +5,7 @@ import functools
 import json
 import math
 import re
+from bisect import bisect
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -134,7 +135,10 @@ def _is_explained(record, incident):
 
 def blame_is_true(record):
     raised = [each for each in record.log.find(event="incident") if "FloatingPointError" in each["summary"]]
-    if len(raised) > len(record.log.find(mark="nan")):
+    # On etcd, a lead that is cut off and its successor may both report one generation.
+    submits = [each["at"] for each in record.log.find(note="submit")]
+    reports = {(bisect(submits, each["at"]), each["generation"], each["node"]) for each in raised}
+    if len(raised) > len(reports) or len({each[:2] for each in reports}) > len(record.log.find(mark="nan")):
         yield "blame: the script raised on NaN more often than NaN was injected"
     for incident in record.log.find(event="incident"):
         if not _is_explained(record, incident):

@@ -26,6 +26,11 @@ class Stuck(Exception):
     pass
 
 
+def has_given_up(ending):
+    """A service that has given up on its lead stays idle until it is told to start."""
+    return ending.get("event") == "job_left" and ending["exit_code"] == 1
+
+
 class Trial:
     def __init__(self, plan, folder):
         self.plan, self.folder = plan, folder
@@ -204,7 +209,8 @@ class Trial:
         self.attempt = len(self.log)
         self.cluster.submission += self.plan.mode == "run"
         for node in self.cluster.nodes:
-            finished = node in self.started and (self.ending(node) or {}).get("event") == "job_finished"
+            ending = (node in self.started and self.ending(node)) or {}
+            finished = ending.get("event") == "job_finished" or has_given_up(ending)
             if self.is_quarantined(node):
                 self.repair(node)
             if node not in self.cluster.daemons:
@@ -224,6 +230,9 @@ class Trial:
                     self.repair(node)
                 if node not in self.cluster.daemons:
                     self.start(node)
+                elif has_given_up(ending):
+                    self.started[node] = len(self.log)
+                    self.ctl(node, "start")
 
     def is_whole(self):
         """Whether every node is sound, and has ranks or is a spare."""

@@ -11,7 +11,6 @@ import os
 import time
 from dataclasses import asdict, replace
 
-from ..protocol import state_files
 from ..protocol.cluster import EXIT_FAILED
 from .job import Job
 from .node import DISK_TIMEOUT_S
@@ -75,13 +74,13 @@ class Ending:
             job.end(replace(earlier, reason=f"{earlier.reason} {killed}"))
 
     def _read(self) -> Outcome | None:
-        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+        with contextlib.suppress(OSError, ValueError, TypeError):
             if time.time() - self._path.stat().st_mtime < VALID_S:
-                return Outcome(**json.loads(self._path.read_text())["outcome"])
+                return Outcome(**json.loads(self._path.read_text()))
         return None
 
     def _write(self, outcome: Outcome | None) -> None:
         if outcome is None:
             self._path.unlink(missing_ok=True)
         else:
-            state_files.write(self._path, {"outcome": asdict(outcome)})
+            self._path.write_text(json.dumps(asdict(outcome)))

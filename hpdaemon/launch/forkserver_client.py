@@ -132,16 +132,16 @@ class ForkServer:
 
     def _kill(self, running: bool) -> None:
         pid, deadline = self.process.pid, time.monotonic() + KILL_TIMEOUT_S
-        killed = []
+        # It goes last, so that orphans still come to it, and it cleans up if this daemon is killed meanwhile.
+        while running and time.monotonic() < deadline and (alive := _alive(processes.descendants(pid))):
+            processes.send(alive, signal.SIGKILL)
+            time.sleep(0.005)
         if running:
-            processes.send([pid], signal.SIGSTOP)  # so that orphans still come to it while we look
-            killed = processes.descendants(pid)
-            processes.send([*killed, pid], signal.SIGKILL)
+            processes.send([pid], signal.SIGKILL)
         while time.monotonic() < deadline:
             orphans = [] if running else processes.started_with(MARK_VARIABLE, self.process.mark)
             processes.send(orphans, signal.SIGKILL)
-            killed = [each for each in killed if (status := processes.status(each)) and status[0] != "Z"]
-            if not orphans and not killed and (self._child is None or self._child.poll() is not None):
+            if not orphans and (self._child is None or self._child.poll() is not None):
                 return
             time.sleep(0.005)
 
@@ -160,3 +160,8 @@ class ForkServer:
             self.lost = True
             asyncio.get_running_loop().remove_reader(self._link)
             self._changed.set()
+
+
+def _alive(pids: Sequence[int]) -> list[int]:
+    """A zombie with no exit code still has threads."""
+    return [pid for pid in pids if (status := processes.status(pid)) and status[1] is None]

@@ -36,7 +36,7 @@ def test_ranks_get_what_torchrun_gives_them(daemons):
     def launch(launcher, logs):
         words = ["--nproc_per_node=2", "--rdzv-id", "run7", "--role", "trainer", "--master-port", str(port)]
         words += ["--log-dir", logs, "-r", "0:2", "--tee", "1", *filters]
-        extra = {"PET_MAX_RESTARTS": 4, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1} | COLD
+        extra = {"PET_MAX_RESTARTS": 4} | COLD
         daemon = daemons.start(
             [*launcher, *words, script, "--tee", "x${local_rank}", "--help"], **extra
         ).succeeds()

@@ -81,7 +81,7 @@ class LeadRunner:
         self._store = StoreHost(job)
         self._warned: dict[str, None] = {}
         self._ran_at = time.monotonic()
-        self._may_return: dict[str, float] = {}  # nodes that were lost after their success, until when
+        self._may_return: dict[str, float] = {}  # nodes that were lost, until when
 
     async def open(self, listener: socket.socket | None = None, me: Join | None = None) -> None:
         job = self._job
@@ -130,7 +130,7 @@ class LeadRunner:
                 await self._hub.close()
 
     async def _until_all_know(self) -> None:
-        """A node that is between two daemons would miss the job's end, and a quarantine with it."""
+        """A node that has just been lost, or is between two daemons, would miss the job's end."""
         lead, deadline = self.lead, time.monotonic() + self._job.spec.membership.node_timeout_s
         while (now := time.monotonic()) < deadline:
             away = lead.absent or any(
@@ -185,7 +185,7 @@ class LeadRunner:
         report, order = self.lead.reports.get(join.node), self.lead.order
         running = order.record.generation if order.phase is Phase.RUN else None
         done = report is not None and report.succeeded and report.ran == running
-        if done:
+        if report and report.leave_request is None and report.ran >= 0 and order.phase is not Phase.FINISH:
             self._may_return[join.node] = time.monotonic() + self._job.spec.membership.node_timeout_s
         if report and not done and report.leave_request is None and order.phase is not Phase.FINISH:
             self._job.emit(

@@ -190,6 +190,8 @@ class Trial:
             found = self.log.find(self.started[node], note="exit", node=node)
         else:
             found = self.log.find(self.started[node], event=ENDINGS, node=node)
+            if found and found[-1]["event"] == "job_refused":  # a release may have been under way
+                found = [] if self.log.find(found[-1]["seq"], event="node_released", node=node) else found
         return found[-1] if found else None
 
     def is_quarantined(self, node):

@@ -44,6 +44,7 @@ CORE_SCENARIOS = (
     "hangs",
     "nccl_stand_ins",
     "state",
+    "store",
     "stress_rounds",
     "doctor",
     "reload",

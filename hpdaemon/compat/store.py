@@ -32,19 +32,24 @@ def patch_rendezvous() -> None:
     destroyed: Counter[int] = Counter()  # default groups, by their size
     last_size: int | None = None
 
+    def connect(hostname: str, port: int, *args: Any, **kwargs: Any) -> Any:
+        """Recent releases of torch expect a launcher's store only at the address in these variables."""
+        with _environment({"MASTER_ADDR": hostname, "MASTER_PORT": str(port)}):
+            return create(hostname, port, *args, **kwargs)
+
     @functools.wraps(create)
     def create_store(hostname: str, port: int, rank: int, world_size: int, *args: Any, **kwargs: Any) -> Any:
         nonlocal last_size
         if port != master_port:  # the script's own choice: rank 0 runs a store there, unless there is one
             try:
-                with _without_launcher_store():
+                with _environment({SHARED_VARIABLE: "False"}):
                     return create(hostname, port, rank, world_size, *args, **kwargs)
             except RuntimeError as error:
                 if "address already in use" not in str(error).lower():
                     raise
-            return create(hostname, port, rank, world_size, *args, **kwargs)
+            return connect(hostname, port, rank, world_size, *args, **kwargs)
         # A rank that outlives its generation finds this port closed, and so cannot join the next.
-        store = create(hostname, own_port, rank, world_size, *args, **kwargs)
+        store = connect(hostname, own_port, rank, world_size, *args, **kwargs)
         last_size = world_size
         if count := destroyed[world_size]:  # a new group would read the addresses of the one before
             return dist.PrefixStore(f"hpdaemon/after/{world_size}/{count}", store)
@@ -63,10 +68,12 @@ def patch_rendezvous() -> None:
 
 
 @contextlib.contextmanager
-def _without_launcher_store() -> Iterator[None]:
-    before = os.environ.get(SHARED_VARIABLE, "False")
-    os.environ[SHARED_VARIABLE] = "False"
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
     try:
         yield
     finally:
-        os.environ[SHARED_VARIABLE] = before
+        for name in variables.keys() - before:
+            del os.environ[name]
+        os.environ.update(before)

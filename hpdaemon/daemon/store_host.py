@@ -78,5 +78,7 @@ class StoreHost:
         if generation is None or (server and server.lost and ranks and ranks.fault()):
             return  # it ended with the fork server, as the ranks did
         what = f"could not start: {error.rstrip('.')}" if error else "was killed, or crashed"
+        if not error and ranks is not None and ranks.oom.rose():
+            what = "was killed as the node ran out of memory"
         summary = f"The job's store, a process on {job.report.name}, {what}."
         job.declare(Fault("crash", (), summary, EXIT_FAILED, Certainty.ORIGINAL), generation)

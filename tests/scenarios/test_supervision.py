@@ -148,8 +148,9 @@ def test_the_kernels_oom_kill_is_told_from_another_sigkill(daemons):
     except OSError:
         lacking("a memory control group cannot be made here")
     script = daemons.script("hoard = [b'x' * 2**20 for _ in range(2000)]")
+    alone = COLD | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1}  # some builds of torch take more than the limit
     try:
-        daemon = daemons.run(script, preexec_fn=lambda: (group / "cgroup.procs").write_text("0"), **COLD)
+        daemon = daemons.run(script, preexec_fn=lambda: (group / "cgroup.procs").write_text("0"), **alone)
         assert daemon.wait() == 137
         assert daemon.event("incident")["cause"] == "oom"
     finally:

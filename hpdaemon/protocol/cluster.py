@@ -119,6 +119,11 @@ class Report(Stored):
     restart_asked: bool = False
     leave_request: LeaveRequest | None = None
 
+    @property
+    def ran_to_the_end(self) -> bool:
+        """Whether this node's ranks succeeded in the job's newest generation."""
+        return self.succeeded and self.ran == self.record.generation
+
 
 class Phase(IntEnum):
     """In the order in which they follow each other within a generation."""

@@ -149,11 +149,7 @@ class LastCopy(Watcher):
 
     def _job_has_succeeded(self) -> bool:
         job = self.job
-        return self._ran_to_the_end() and job.outcome.done() and job.outcome.result().exit_code == 0
-
-    def _ran_to_the_end(self) -> bool:
-        report = self.job.report
-        return report.succeeded and report.ran == report.record.generation
+        return self.job.report.ran_to_the_end and job.outcome.done() and job.outcome.result().exit_code == 0
 
     async def _was_the_last(self, place: Placement) -> bool:
         """Wait until this node has new ranks, or is known to get none."""
@@ -254,7 +250,7 @@ class LastCopy(Watcher):
             await asyncio.wait([self._writing])
         if self._problem is not None:
             raise NotWritten(self._problem)
-        if not self._ran_to_the_end() or (self._drafts is None and not self._saw_ranks_end):
+        if not self.job.report.ran_to_the_end or (self._drafts is None and not self._saw_ranks_end):
             await self._find_drafts()
         place = self._place
         # A node that leaves early answers only for its own parts.
@@ -271,7 +267,7 @@ class LastCopy(Watcher):
             raise NotWritten(marks.failure)
         if not marks.whole:
             raise NotWritten(self._missing(marks))
-        if not (marks.begun or self._ran_to_the_end() or self._is_spare):
+        if not (marks.begun or self.job.report.ran_to_the_end or self._is_spare):
             raise NotWritten("this node's daemon was killed before it had begun the last copy")
 
     async def _find_drafts(self) -> None:

@@ -89,9 +89,8 @@ class Taints(Watcher):
 
     async def finish(self, outcome: Outcome) -> Outcome:
         """The last copy has looked at the folder. This adds what never got there."""
-        report, alone = self.job.report, self.job.spec.rendezvous.backend == "alone"
-        ran_to_the_end = report.succeeded and report.ran == report.record.generation
-        if outcome.exit_code or alone or not ran_to_the_end or (taint := await self._condemning()) is None:
+        alone, succeeded = self.job.spec.rendezvous.backend == "alone", self.job.report.ran_to_the_end
+        if outcome.exit_code or alone or not succeeded or (taint := await self._condemning()) is None:
             return outcome
         return condemned(outcome, taint)
 
